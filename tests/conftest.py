@@ -1,0 +1,36 @@
+import signal
+
+import pytest
+from support.hub import Hub
+from support.world import World
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and the product would inherit that in the Ctrl-C tests.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def world(tmp_path_factory):
+    # Not tmp_path, whose name is long: a Unix socket's path must stay under about 100 characters.
+    with World(tmp_path_factory.mktemp("world")) as world:
+        yield world
+
+
+@pytest.fixture
+def hub():
+    with Hub() as hub:
+        yield hub
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Show with a failure what the product printed and what the hub received."""
+    report = yield
+    if report.failed and call.when == "call":
+        fixtures = getattr(item, "funcargs", {})
+        if "hub" in fixtures:
+            report.sections.append(("hub", fixtures["hub"].dump()))
+        for process in fixtures["world"].spawned[-4:] if "world" in fixtures else []:
+            report.sections.append((f"process {process.pid}, exit code {process.code}", process.text[-4000:]))
+    return report

@@ -1,0 +1,1 @@
+"""What the tests stand on: a hub, a scratch machine, and stand-ins for the services."""
