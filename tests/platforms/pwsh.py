@@ -29,7 +29,8 @@ foreach ($node in $tree.FindAll({ $true }, $true)) {
 
 
 def path():
-    return installed("pwsh") / "bin" / "pwsh"
+    """The program itself: its wrapper in bin fails on a PATH without dirname."""
+    return installed("pwsh") / "powershell" / "pwsh"
 
 
 def environment(home):
@@ -38,7 +39,6 @@ def environment(home):
         "PATH": SYSTEM_PATH,
         "LANG": "C.UTF-8",
         "HOME": str(home),
-        "DOTNET_ROOT": str(installed("pwsh") / "lib" / "dotnet"),
         "NO_COLOR": "1",
         "POWERSHELL_TELEMETRY_OPTOUT": "1",
         "POWERSHELL_UPDATECHECK": "Off",

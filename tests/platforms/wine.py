@@ -40,7 +40,6 @@ class Windows(Rig):
             "PATH": SYSTEM_PATH,
             "LANG": "C.UTF-8",
             "HOME": self.home,
-            "TMPDIR": self.root,
             "USER": USER,
             "WINEPREFIX": self.prefix,
             "WINEPATH": ";".join(self.path(folder) for folder in folders),
@@ -110,6 +109,10 @@ class Windows(Rig):
     def _stop_wineserver(self):
         for option in ("-k", "-w"):
             Process([program("wineserver"), option], self.env).wait()
+        # Debian's wine keeps its socket in a folder of /tmp, names it in this file and never removes it.
+        note = self.prefix / "wineserver"
+        if note.exists() and note.read_text().startswith("wine-"):
+            shutil.rmtree(Path("/tmp", note.read_text()), ignore_errors=True)
 
     def _start_git_daemon(self):
         self.repositories.mkdir()
