@@ -34,3 +34,10 @@ def pytest_runtest_makereport(item, call):
         for process in fixtures["world"].spawned[-4:] if "world" in fixtures else []:
             report.sections.append((f"process {process.pid}, exit code {process.code}", process.text[-4000:]))
     return report
+
+
+@pytest.fixture
+def agent(world, hub):
+    """A running worker named "a", with the stand-in for claude: a task's "SH " lines are its work."""
+    world.fake_claude()
+    return world.start(hub)

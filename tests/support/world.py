@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+import cortex_worker
 from support.process import Process, until
 from support.services import SUPPORT, GitHubStub, ModelStub
 from support.tools import basic_folder, need
@@ -19,9 +20,9 @@ __all__ = ["DATA", "PRODUCT", "PROJECT", "World", "need", "until"]
 PROJECT = SUPPORT.parent.parent
 PRODUCT = PROJECT / "cortex_worker.py"
 DATA = PROJECT / "tests" / "data"
-# A script is compiled at every start; an imported module's bytecode is cached.
-LOADER = (f"import sys; del sys.argv[0]; sys.path.append({str(PROJECT)!r}); import cortex_worker; "
-          "sys.path.pop(); sys.exit(cortex_worker.main())")
+# A script is compiled at every start; an imported module's bytecode is cached. See also `World.tune`.
+LOADER = (f"import sys, os, json; del sys.argv[0]; sys.path.append({str(PROJECT)!r}); import cortex_worker as cw; "
+          "sys.path.pop(); vars(cw).update(json.loads(os.environ.get('TUNED_CONSTANTS', '{}'))); sys.exit(cw.main())")
 GITCONFIG = "[user]\nname = Test User\nemail = user@example.test\n[init]\ndefaultBranch = main\n"
 COMPANIONS = {"npm": ["node", "npx"], "pnpm": ["node"], "semver": ["node"], "uv": ["python3"],
               "cargo": ["rustc", "cc", "as", "ld"]}
@@ -187,6 +188,11 @@ class World:
 
     # ---- Running things ----
 
+    def tune(self, **constants):
+        """Shorten the product's waits and limits, in commands started from now on (but not in their daemons)."""
+        assert all(hasattr(cortex_worker, name) for name in constants), constants
+        self.env["TUNED_CONSTANTS"] = json.dumps({**json.loads(self.env.get("TUNED_CONSTANTS", "{}")), **constants})
+
     def launch(self, *command, input=None, env=None, cwd=None):
         """Start any command in this world. None as a value in `env` removes the variable."""
         env = {name: str(value) for name, value in {**self.env, **(env or {})}.items() if value is not None}
@@ -221,6 +227,17 @@ class World:
     def state(self, agent="a"):
         return json.loads((self.agent_dir(agent) / "state.json").read_bytes())
 
+    def status(self, agent="a"):
+        return self.cw("status", agent, "--json").json
+
+    def task(self, shell_line, *flags, title="Add a file", code=0, **options):
+        """`cw run --json` with a shell line as the engine. Returns the JSON."""
+        __tracebackhide__ = True
+        return self.cw("run", title, "--exec", shell_line, "--json", *flags, code=code, **options).json
+
+    def kept_refs(self):
+        return self.git("for-each-ref", "--format=%(refname)", "refs/cortex/kept").split()
+
     def certificate(self):
         """Make (cert, key) for `Hub(tls=...)`: self-signed, for 127.0.0.1 and localhost."""
         cert, key = self.root / "hub.crt", self.root / "hub.key"
@@ -243,9 +260,12 @@ class World:
         for process in self.spawned:
             process.kill()
         until(lambda: not self._kill_strays())
+        logs = [path.read_text(errors="replace") for path in self.home.glob(".cortex/worker/*/worker.log")]
         for stub in filter(None, [self._model, self._github]):
             stub.popen.kill()
             stub.popen.wait()
+        bugs = [line for text in (*logs, *(process.text for process in self.spawned)) for line in text.splitlines()]
+        assert not [line for line in bugs if "a bug in cw" in line or "Traceback (most" in line]
 
     def _kill_strays(self):
         strays = self.processes()
