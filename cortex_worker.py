@@ -550,6 +550,7 @@ class Posix:
         self.children: set[int] = set()  # those that have a thread waiting for them
         self.spawning = threading.Lock()
         self.adopting = False
+        self.exiting = False  # then nothing more may start, as nobody would end it
         self.libc: Any = None
 
     def shell(self, line: str) -> list[str]:
@@ -602,14 +603,13 @@ class Posix:
         return subprocess.Popen(argv, start_new_session=True, **options)
 
     def wait(self, child: subprocess.Popen[bytes]) -> None:
-        while self.adopting:  # an orphan left a zombie would look alive to a script that waits for it
-            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
-            if ended and ended.si_pid == child.pid:
-                break
+        # An orphan left a zombie would look alive to a script that waits for it to end.
+        while self.adopting and os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT) and child.poll() is None:
             self._reap_orphans()
-            time.sleep(0.001)
+            time.sleep(0.001)  # or it was another thread's child, which that thread now collects
         child.wait()
-        self.children.discard(child.pid)
+        with self.spawning:
+            self.children.discard(child.pid)
 
     def _reap_orphans(self) -> bool:
         """Returns whether we still have any child."""
@@ -641,10 +641,12 @@ class Posix:
     def kill(self, pid: int) -> None:
         self._signal(pid, 9)
 
+    def may_have_strays(self) -> bool:
+        """While we adopt orphans, each stray of this process is a descendant: no child, no search."""
+        return not self.adopting or self._reap_orphans()
+
     def end_strays(self, tag: str, orphans: bool) -> None:
         """End each process whose environment holds the tag, and its kin. Optionally our orphans too."""
-        if self.adopting and not self._reap_orphans():
-            return  # every stray would be a descendant, and we have none
         for number in (15, 9, 9):  # the last round is for those forked during the one before
             strays = self._find_strays(tag, orphans and self.adopting)
             if not [pid for pid in strays if self._signal(pid, number)]:
@@ -1120,9 +1122,15 @@ class Owner:
         return {self.variable: step}
 
     def end_step(self, step: str) -> None:
-        SYSTEM.end_strays(f"{self.variable}={step}", orphans=False)
+        if SYSTEM.may_have_strays():
+            SYSTEM.end_strays(f"{self.variable}={step}", orphans=False)
 
     def end_all(self) -> None:
+        if SYSTEM.may_have_strays():
+            self.end_survivors()
+
+    def end_survivors(self) -> None:
+        """Also those of an earlier run that crashed."""
         SYSTEM.end_strays(f"{self.variable}=", orphans=True)
 
 
@@ -1259,6 +1267,7 @@ def run(
 
     cancel = cancel or Cancel()
     cancel.check()
+    wait_until(lambda: not SYSTEM.exiting, math.inf)
     captured, errors = bytearray(), Tail()
 
     def capture(chunk: bytes) -> None:
@@ -2196,8 +2205,8 @@ def open_pull_request(clone: Clone, pull: PullRequest, env: Mapping[str, str], c
         return "", f"gh failed: {one_line(ran.why, 300)}"
     url, host, repository, number = existing.groups()
     # `gh pr edit` fails on older versions, which ask for a field that GitHub has retired.
-    patch = ["api", "-X", "PATCH", f"--hostname={host}", f"repos/{repository}/pulls/{number}", "--input=-"]
-    steps = [gh(*patch, stdin=encode(json.dumps({"title": pull.title, "body": pull.body})))]
+    patch = ["api", "-X", "PATCH", f"--hostname={host}", f"repos/{repository}/pulls/{number}"]
+    steps = [gh(*patch, f"--raw-field=title={pull.title}", "--field=body=@-", stdin=encode(pull.body))]
     steps.append(gh("pr", "ready", url, *["--undo"] * pull.draft))
     return url, "; ".join(f"gh failed: {one_line(step.why, 300)}" for step in steps if step.code)
 
@@ -3579,7 +3588,8 @@ def push(tree: Worktree, commit: str, branch: str, cancel: Cancel) -> Ran:
     """Never forced. It runs in the worktree if there is one, where a pre-push hook expects to be."""
     git = tree.git if (tree.path / ".git").is_file() else tree.remote_git
     options = ("--no-follow-tags", "--recurse-submodules=no")
-    return git.run("push", *options, "origin", f"{commit}:refs/heads/{branch}", hooks=True, cancel=cancel)
+    ran = git.run("push", *options, "origin", f"{commit}:refs/heads/{branch}", hooks=True, cancel=cancel)
+    return ran._replace(err=f"{redact(ran.text)}\n{ran.err}".strip())  # a pre-push hook prints to stdout
 
 
 def push_kept(tree: Worktree, kept: Kept, cancel: Cancel) -> Kept:
@@ -4211,6 +4221,7 @@ class Engine:
         if self.result or (self.result is None and code == 0):
             return Verdict("ok")
         useful = [line for line in stderr.split("\n") if line.strip() and not re.match(r"\s+at |(?i:warning)", line)]
+        useful = [line for line in useful if re.match(r"(?i)error\b", line)] or useful
         detail = self.error or "\n".join(useful[-5:]) or f"it exited with code {code} and no result"
         kind = next((kind for kind, pattern in self.rules if re.search(f"(?i){pattern}", detail)), "failed")
         return Verdict(kind, detail, reset_time(detail, time.time()) if kind == "limit" else 0)
@@ -5472,7 +5483,7 @@ class Attempt:
 
 def recover(tree: Worktree, entry: Json | None, report: Callable[[str], None]) -> None:
     """After a crash: end what still runs, and get the journal's work out of the worktree and under a ref."""
-    tree.owner.end_all()
+    tree.owner.end_survivors()
     if entry:
         change = Change.from_json(tree, entry)
         with suppress(GitError):
@@ -7475,7 +7486,7 @@ def cmd_rm(args: Args) -> int:
     folder = find_agent(args.agent)
     with stopped_agent(folder) as lock:
         if args.discard_work:
-            Owner(folder.path).end_all()
+            Owner(folder.path).end_survivors()
         else:
             refuse_to_lose(unpushed_work(folder), f"rm {folder.name}")
         remove_agent(folder, lock)
@@ -7632,6 +7643,7 @@ def work_until_told(settings: Settings, key: str, tree: Worktree, log: Log) -> s
     workers: list[Worker] = []
 
     def exit_at_once() -> None:  # the journal has the work, and the next start saves it
+        SYSTEM.exiting = True
         tree.owner.end_all()
         os._exit(130)
 
@@ -7779,7 +7791,7 @@ def stop_agent(folder: Folder, way: str) -> str:
         SYSTEM.kill(pid)
         if not wait_until(gone, 5):
             raise CwError(f"{folder.name} (pid {pid}) does not end", "end that process yourself")
-        Owner(folder.path).end_all()
+        Owner(folder.path).end_survivors()
         result = "did not stop in time and was killed; its next start saves any work"
     for name in ("worker.stop", "worker.pid"):
         if not running_as(folder):
@@ -8667,7 +8679,7 @@ def cmd_uninstall(args: Args) -> int:
     )
     for folder in folders:
         with stopped_agent(folder) as lock:
-            Owner(folder.path).end_all()
+            Owner(folder.path).end_survivors()
             remove_agent(folder, lock)
     for added in as_list(receipt.get("path")):
         SYSTEM.remove_from_path(added)

@@ -11,8 +11,13 @@ def changed(world, result):
 
 
 def test_files_of_setup_and_tests_stay_out(world):
-    result = world.task(EDIT, "--setup", "echo s > setup.log; echo s >> README.md; mkdir gen; echo s > gen/a",
-                        "--test", "echo t > coverage.xml; echo t >> hello.txt; echo t >> setup.log")
+    result = world.task(
+        EDIT,
+        "--setup",
+        "echo s > setup.log; echo s >> README.md; mkdir gen; echo s > gen/a",
+        "--test",
+        "echo t > coverage.xml; echo t >> hello.txt; echo t >> setup.log",
+    )
     assert world.files(result["branch"]) == {"README.md": "# App\n", "hello.txt": "hello\n"}
 
 
@@ -44,15 +49,18 @@ def test_where_they_cannot_be_told_apart_the_engines_file_is_taken(world):
     assert "both changed README.md" in result["summary"]
 
 
-@pytest.mark.parametrize("engine", [
-    f"{EDIT}; git add -A; git commit -qm one; git commit -q --allow-empty -m two",
-    f"git checkout -qb elsewhere; {EDIT}; git add -A; git commit -qm one",
-    f"git checkout -qb elsewhere; {EDIT}; git add hello.txt; git commit -qm one; git checkout -q -",
-    f"{EDIT}; git add hello.txt; git commit -qm one; git checkout -q --detach origin/main",
-    f"git checkout -q --detach; {EDIT}",
-    f"git checkout -q --orphan bare; {EDIT}",
-    f'{EDIT}; touch "$(git rev-parse --git-dir)/index.lock"',
-])
+@pytest.mark.parametrize(
+    "engine",
+    [
+        f"{EDIT}; git add -A; git commit -qm one; git commit -q --allow-empty -m two",
+        f"git checkout -qb elsewhere; {EDIT}; git add -A; git commit -qm one",
+        f"git checkout -qb elsewhere; {EDIT}; git add hello.txt; git commit -qm one; git checkout -q -",
+        f"{EDIT}; git add hello.txt; git commit -qm one; git checkout -q --detach origin/main",
+        f"git checkout -q --detach; {EDIT}",
+        f"git checkout -q --orphan bare; {EDIT}",
+        f'{EDIT}; touch "$(git rev-parse --git-dir)/index.lock"',
+    ],
+)
 @pytest.mark.parametrize("hooks", [False, True])
 def test_whatever_the_engine_does_with_git_its_work_is_one_commit(world, engine, hooks):
     if hooks:
@@ -68,8 +76,9 @@ def test_an_engine_that_commits_and_then_fails_loses_nothing(world):
     assert "exit 9" in result["error"] and changed(world, result) == ["A", "hello.txt"]
 
 
-@pytest.mark.parametrize("hide", [
-    "git update-index --assume-unchanged README.md", "git update-index --skip-worktree README.md", "true"])
+@pytest.mark.parametrize(
+    "hide", ["git update-index --assume-unchanged README.md", "git update-index --skip-worktree README.md", "true"]
+)
 def test_no_index_flag_or_setting_hides_an_edit(world, hide):
     world.git("config", "core.ignoreStat", "true")
     result = world.task(f"{hide}; echo '# Bpp' > README.md")  # the same size, and most likely the same second
@@ -78,11 +87,20 @@ def test_no_index_flag_or_setting_hides_an_edit(world, hide):
 
 def test_every_kind_of_change_is_taken(world):
     world.commit({"gone": "x", "run.sh": "x", "dir/a": "x", "file": "x", "local.env": "x"})
-    result = world.task("rm gone; chmod +x run.sh; rm -r dir; ln -s run.sh dir; rm file; mkdir file; echo y > file/b;"
-                        "echo y > 'sp ace\tTiếng*'; printf 'local.env\\n*.out\\n' > .gitignore;"
-                        "git rm -q --cached local.env; echo y > junk.out; echo y > kept.out; git add -f kept.out")
+    result = world.task(
+        "rm gone; chmod +x run.sh; rm -r dir; ln -s run.sh dir; rm file; mkdir file; echo y > file/b;"
+        "echo y > 'sp ace\tTiếng*'; printf 'local.env\\n*.out\\n' > .gitignore;"
+        "git rm -q --cached local.env; echo y > junk.out; echo y > kept.out; git add -f kept.out"
+    )
     assert set(world.files(result["branch"])) == {
-        "README.md", ".gitignore", "run.sh", "dir", "file/b", "sp ace\tTiếng*", "kept.out"}
+        "README.md",
+        ".gitignore",
+        "run.sh",
+        "dir",
+        "file/b",
+        "sp ace\tTiếng*",
+        "kept.out",
+    }
     modes = world.git("ls-tree", result["commit"], "dir", "run.sh").split()
     assert (modes[0], modes[4]) == ("120000", "100755")
 
@@ -94,7 +112,9 @@ def test_an_install_stays_out_even_if_the_engine_unignores_it(world):
 
 
 def test_a_repair_round_starts_from_the_engines_files(world):
-    engine = 'if [ -e hello.txt ]; then ls > "$HOME/seen"; cat hello.txt >> "$HOME/seen"; touch fixed; else ' + EDIT + "; fi"
+    engine = (
+        'if [ -e hello.txt ]; then ls > "$HOME/seen"; cat hello.txt >> "$HOME/seen"; touch fixed; else ' + EDIT + "; fi"
+    )
     result = world.task(engine, "--test", "touch junit.xml; echo formatted > hello.txt; test -e fixed")
     assert (world.home / "seen").read_text().split() == ["README.md", "hello.txt", "hello"]
     assert changed(world, result) == ["A", "fixed", "A", "hello.txt"]
@@ -140,12 +160,18 @@ def test_the_post_checkout_hook_runs_as_for_a_new_worktree_every_time(world):
         assert world.files(result["branch"]) == {"README.md": "# App\n", "seen": f"{'0' * 40} 1\n"}
 
 
-@pytest.mark.parametrize("engine, cause", [
-    ("git init -q nested; echo hello > nested/hello.txt", "a git repository inside"),
-    ("echo hello > hello.txt; rm .git", "no longer a worktree"),
-    ("git checkout -qb x; echo a > README.md; git commit -qam a; git checkout -q -; echo b > README.md;"
-     "git commit -qam b; git rebase x; echo hello > hello.txt", "half done"),
-])
+@pytest.mark.parametrize(
+    "engine, cause",
+    [
+        ("git init -q nested; echo hello > nested/hello.txt", "a git repository inside"),
+        ("echo hello > hello.txt; rm .git", "no longer a worktree"),
+        (
+            "git checkout -qb x; echo a > README.md; git commit -qam a; git checkout -q -; echo b > README.md;"
+            "git commit -qam b; git rebase x; echo hello > hello.txt",
+            "half done",
+        ),
+    ],
+)
 def test_work_that_a_commit_would_spoil_is_set_aside_whole(world, engine, cause):
     result = world.task(engine, code=1)
     (saved,) = world.home.glob(".cortex/worker/*/kept/*/**/hello.txt")

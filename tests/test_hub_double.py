@@ -23,8 +23,9 @@ class Client:
     def __init__(self, hub, agent="worker-a", host="host-a", key=None, **options):
         self.agent = agent
         query = f"apiKey={hub.key if key is None else key}&agentId={agent}&hostname={host}&protocol=2"
-        self.ws = websocket.create_connection(f"ws{hub.url[4:]}/ws/conductor?{query}", timeout=10,
-                                              http_no_proxy=["*"], **options)
+        self.ws = websocket.create_connection(
+            f"ws{hub.url[4:]}/ws/conductor?{query}", timeout=10, http_no_proxy=["*"], **options
+        )
 
     def send(self, type, **fields):
         self.ws.send(json.dumps({"type": type, **fields}))
@@ -51,8 +52,9 @@ def play_the_lead(hub, line, name):
     frame = line.get("frame", {})
     task = next((task for task in hub.tasks if task.id == frame.get("taskId")), None)
     if frame.get("type") == "task.assigned" and not task:
-        given = {field: frame["task"][field]
-                 for field in ("id", "key", "title", "description", "files", "route", "context")}
+        given = {
+            field: frame["task"][field] for field in ("id", "key", "title", "description", "files", "route", "context")
+        }
         hub.add(review=name != "complete", **given)
     elif frame.get("type") == "task.assigned" and frame["task"]["reviews"]:
         hub.reject(task, frame["task"]["reviews"][-1]["feedback"])
@@ -121,8 +123,13 @@ def test_a_quota_record_that_misses_the_route_brings_the_task_straight_back(hub)
     task, client = hub.add("Work"), Client(hub)
     client.register()
     for scope, state in [("opus", "assigned"), ("*", "pending")]:
-        client.send("task.quota_exhausted", taskId=task.id, executor="claude", model=scope,
-                    handoff={"branch": "b", "commit": None, "note": ""})
+        client.send(
+            "task.quota_exhausted",
+            taskId=task.id,
+            executor="claude",
+            model=scope,
+            handoff={"branch": "b", "commit": None, "note": ""},
+        )
         client.drain()
         assert task.state == state
 

@@ -2,20 +2,19 @@
 
 import pytest
 from support.hub import Hub
+from support.scripts import BLOCK, EDIT, began, go
 from support.world import until
-
-EDIT = "SH echo hello > hello.txt"
-BLOCK = 'SH touch "$HOME/began"; until [ -e "$HOME/go" ]; do sleep 0.02; done'
-
-
-def began(world):
-    until((world.home / "began").exists)
 
 
 def test_a_task_goes_to_review_with_its_branch_and_usage(world, hub, agent):
     before = world.checkout_state()
-    task = hub.add("Add a greeting", f"{EDIT}\nSH SAY='I added it.'", files=["hello.txt"], testCommand="cat hello.txt",
-                   route={"executor": "claude", "model": "sonnet", "effort": "high"})
+    task = hub.add(
+        "Add a greeting",
+        f"{EDIT}\nSH SAY='I added it.'",
+        files=["hello.txt"],
+        testCommand="cat hello.txt",
+        route={"executor": "claude", "model": "sonnet", "effort": "high"},
+    )
     hub.wait_state(task, "review")
     assert task.result["summary"].startswith("I added it.")
     assert (task.result["branch"], task.result["testOutput"]) == ("cx/T1-add-a-greeting", "hello")
@@ -24,7 +23,8 @@ def test_a_task_goes_to_review_with_its_branch_and_usage(world, hub, agent):
     assert world.log(task.branch)[0] == "T1: Add a greeting"
     (call,) = world.calls()
     assert " ".join(call.args).startswith(
-        "-p --output-format stream-json --verbose --permission-mode auto --model sonnet --effort high")
+        "-p --output-format stream-json --verbose --permission-mode auto --model sonnet --effort high"
+    )
     assert "- hello.txt" in call.prompt and "cat hello.txt" in call.prompt
     assert "• engine: claude (sonnet)" in "\n".join(task.progress)
     until(lambda: world.git("for-each-ref", "--format=%(refname)", "refs/heads/cx", "refs/remotes/origin/cx") == "")
@@ -34,7 +34,9 @@ def test_a_task_goes_to_review_with_its_branch_and_usage(world, hub, agent):
 def test_the_worker_registers_as_the_protocol_says(world, hub):
     world.fake_claude()
     world.git("remote", "set-url", "origin", "https://me:hunter2hunter2@127.0.0.1:1/acme/app.git")
-    world.start(hub, "Box One", "--capabilities", "backend, testing,,backend", env={"CORTEX_CLAUDE_MODELS": "opus,sonnet"})
+    world.start(
+        hub, "Box One", "--capabilities", "backend, testing,,backend", env={"CORTEX_CLAUDE_MODELS": "opus,sonnet"}
+    )
     frame = hub.sent("worker.register", "Box One")[0]
     assert (frame["protocol"], frame["repo"]) == (2, "https://127.0.0.1:1/acme/app.git")
     assert (frame["capabilities"], frame["defaultExecutor"]) == (["backend", "testing"], "claude")
@@ -106,7 +108,7 @@ def test_nor_do_they_when_they_run_at_once(world, hub, agent):
     first = hub.add("Fix", f"SH touch one\n{BLOCK}", key="T1")
     began(world)
     second = hub.wait_state(hub.add("Fix", "SH touch two", key="T1"), "review")
-    (world.home / "go").touch()
+    go(world)
     hub.wait_state(first, "review")
     assert set(world.files(first.result["branch"])) == {"README.md", "one"}
     assert set(world.files(second.result["branch"])) == {"README.md", "two"}
@@ -133,7 +135,7 @@ def test_commits_pushed_meanwhile_are_merged_and_tested(world, hub, agent):
     task = hub.add("Greet", f"{EDIT}\n{BLOCK}", testCommand="ls")
     began(world)
     theirs = world.commit({"theirs.txt": "x"}, task.branch)
-    (world.home / "go").touch()
+    go(world)
     hub.wait_state(task, "review")
     assert set(world.files(task.branch)) == {"README.md", "hello.txt", "theirs.txt"}
     assert theirs in world.git("rev-list", task.branch, cwd=world.origin) and "theirs.txt" in task.result["testOutput"]
@@ -144,7 +146,7 @@ def test_a_conflict_with_such_commits_keeps_our_work_for_the_retry(world, hub, a
     task = hub.add("Greet", f"{resolve}\n{BLOCK}")
     began(world)
     world.commit({"hello.txt": "theirs\n"}, task.branch)
-    (world.home / "go").touch()
+    go(world)
     hub.wait_state(task, "review")
     error = task.outcomes[0]["result"]["error"]
     assert "conflicts in hello.txt" in error and "cx-kept/T1-1" in error
@@ -195,7 +197,7 @@ def test_conflict_markers_never_reach_the_branch(world, hub, agent):
     task, _ = conflicted(world, hub, 'SH touch "other$CALL"; [ "$CALL" != 4 ] || echo both > README.md')
     assert "conflict markers are left in README.md" in hub.wait_outcome(task, 2)["result"]["error"]
     assert hub.wait_outcome(task, 3)["status"] == "completed"
-    assert set(world.files(task.branch)) == {"README.md", "other2", "other3", "other4"}
+    assert set(world.files(task.branch)) == {"README.md", "other2", "other4"}
     assert "<<<<<<<" not in world.git("log", "-p", "-m", task.branch, cwd=world.origin)
 
 
@@ -223,20 +225,25 @@ def test_agents_of_one_clone_take_turns_to_test(world, hub, agent, parallel):
     world.profile(parallelTests=parallel)
     world.start(hub, "b")
     alone = 'mkdir "$HOME/port" && sleep 0.5 && rmdir "$HOME/port"'
-    together = 'touch "$HOME/in-$CORTEX_TASK_KEY"; until [ -e "$HOME/in-T1" ] && [ -e "$HOME/in-T2" ]; do sleep 0.02; done'
+    together = (
+        'touch "$HOME/in-$CORTEX_TASK_KEY"; until [ -e "$HOME/in-T1" ] && [ -e "$HOME/in-T2" ]; do sleep 0.02; done'
+    )
     tasks = [hub.add("Greet", EDIT, testCommand=together if parallel else alone, pin=pin) for pin in "ab"]
     assert [hub.wait_outcome(task)["status"] for task in tasks] == ["completed"] * 2 and len(world.calls()) == 2
 
 
-@pytest.mark.parametrize("fields, cause", [
-    ({"branch": "main"}, "is its base branch"),
-    ({"branch": "refs/heads/main"}, "not a usable branch name"),
-    ({"branch": "--upload-pack=touch /tmp/x"}, "not a usable branch name"),
-    ({"branch": 7}, "not a usable branch name"),
-    ({"baseBranch": "../../x"}, "not a usable branch name"),
-    ({"baseBranch": "nowhere"}, "does not exist on origin"),
-    ({"route": {"executor": "claude", "model": "a b;c"}, "fallbacks": []}, "not a usable name"),
-])
+@pytest.mark.parametrize(
+    "fields, cause",
+    [
+        ({"branch": "main"}, "is its base branch"),
+        ({"branch": "refs/heads/main"}, "not a usable branch name"),
+        ({"branch": "--upload-pack=touch /tmp/x"}, "not a usable branch name"),
+        ({"branch": 7}, "not a usable branch name"),
+        ({"baseBranch": "../../x"}, "not a usable branch name"),
+        ({"baseBranch": "nowhere"}, "does not exist on origin"),
+        ({"route": {"executor": "claude", "model": "a b;c"}, "fallbacks": []}, "not a usable name"),
+    ],
+)
 def test_an_unusable_task_fails_and_the_agent_stays_in_rotation(world, hub, agent, fields, cause):
     assert cause in hub.wait_outcome(hub.add("Bad", EDIT, **fields))["result"]["error"][:200]
     hub.wait_state(hub.add("Good", EDIT), "review")
@@ -254,9 +261,19 @@ def test_a_broken_profile_fails_with_its_path_and_line(world, hub, agent):
 
 
 def test_malformed_and_unknown_frames_are_skipped(world, hub, agent):
-    frames = [b"not json", b"[1]", b"\xff\xfe\x00", b"[" * 100_000, {"type": "new.thing"}, {"type": 5}, {},
-              {"type": "task.assigned", "taskId": "x", "title": "synthesis"}, {"type": "task.assigned", "task": []},
-              {"type": "task.revoked"}, {"type": "message", "from": "a", "content": None}]
+    frames = [
+        b"not json",
+        b"[1]",
+        b"\xff\xfe\x00",
+        b"[" * 100_000,
+        {"type": "new.thing"},
+        {"type": 5},
+        {},
+        {"type": "task.assigned", "taskId": "x", "title": "synthesis"},
+        {"type": "task.assigned", "task": []},
+        {"type": "task.revoked"},
+        {"type": "message", "from": "a", "content": None},
+    ]
     for frame in frames:
         hub.send("a", frame)
     odd = {"reviews": "x", "route": {}, "files": 3, "handoff": 1, "context": None}

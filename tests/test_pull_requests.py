@@ -3,9 +3,10 @@
 import shutil
 import sys
 
-import cortex_worker
 import pytest
 from support.world import PRODUCT, PROJECT
+
+import cortex_worker
 
 EDIT = "echo hello > hello.txt"
 
@@ -17,8 +18,11 @@ def test_the_file_alone_takes_a_hub_task_through_claude_to_a_pull_request(world,
     github, alone = world.github(), shutil.copy(PRODUCT, world.root / "tmp")
     world.engine("claude")
     worker = world.launch(sys.executable, "-I", "-S", alone, "start", "--hub", hub.url, env={"CORTEX_API_KEY": hub.key})
-    task = hub.add("Count the sections", "STUB run grep -c '^# ====' cortex_worker.py > sections.txt\nSTUB say Counted.",
-                   testCommand="test -s sections.txt")
+    task = hub.add(
+        "Count the sections",
+        "STUB run grep -c '^# ====' cortex_worker.py > sections.txt\nSTUB say Counted.",
+        testCommand="test -s sections.txt",
+    )
     hub.wait_state(task, "review", timeout=90)
     (pull,) = github.pulls()
     assert (pull.title, pull.head, pull.base, pull.isDraft) == ("T1: Count the sections", task.branch, "main", False)
@@ -49,8 +53,12 @@ def test_the_pull_request_goes_to_the_origin_and_not_to_an_upstream(world):
 
 def test_a_tasks_text_stays_text(world):
     github = world.github()
-    world.task(f"{EDIT}; printf 'Fixes #12, closes acme/app#3. cc @octocat <!--\\n```\\n'", "--test",
-               "printf '````\\n@everyone\\n'; seq 100000", title="--fix: resolves #7 for @team/ops")
+    world.task(
+        f"{EDIT}; printf 'Fixes #12, closes acme/app#3. cc @octocat <!--\\n```\\n'",
+        "--test",
+        "printf '````\\n@everyone\\n'; seq 100000",
+        title="--fix: resolves #7 for @team/ops",
+    )
     (pull,) = github.pulls()
     assert "resolves issue #7 for @\u200bteam/ops" in pull.title
     assert "> Fixes issue #12, closes issue acme/app#3. cc @\u200boctocat <\u200b!--\n> ```\n" in pull.body
@@ -71,16 +79,22 @@ def test_a_failing_gh_leaves_the_task_completed(world):
     assert "Bad credentials" in result["summary"] and "/compare/" in result["link"]
 
 
-@pytest.mark.parametrize("origin, link", [
-    ("https://me:pw@github.com/a/b.git/", "https://github.com/a/b/compare/main...cx/x%23?expand=1"),
-    ("ssh://git@ssh.github.com:443/a/b.git", "https://github.com/a/b/compare/main...cx/x%23?expand=1"),
-    ("git@gitlab.example.com:a/sub/b.git", "https://gitlab.example.com/a/sub/b/-/merge_requests/new"
-     "?merge_request%5Bsource_branch%5D=cx%2Fx%23&merge_request%5Btarget_branch%5D=main"),
-    ("git@bitbucket.org:a/b.git", "https://bitbucket.org/a/b/pull-requests/new?source=cx/x%23&dest=main"),
-    ("http://gitea.lan:3000/a/b", "http://gitea.lan:3000/a/b/compare/main...cx/x%23"),
-    ("https://git.example.com/a/b", ""),
-    ("C:\\repos\\b.git", ""),
-    ("/srv/github/b.git", ""),
-])
+@pytest.mark.parametrize(
+    "origin, link",
+    [
+        ("https://me:pw@github.com/a/b.git/", "https://github.com/a/b/compare/main...cx/x%23?expand=1"),
+        ("ssh://git@ssh.github.com:443/a/b.git", "https://github.com/a/b/compare/main...cx/x%23?expand=1"),
+        (
+            "git@gitlab.example.com:a/sub/b.git",
+            "https://gitlab.example.com/a/sub/b/-/merge_requests/new"
+            "?merge_request%5Bsource_branch%5D=cx%2Fx%23&merge_request%5Btarget_branch%5D=main",
+        ),
+        ("git@bitbucket.org:a/b.git", "https://bitbucket.org/a/b/pull-requests/new?source=cx/x%23&dest=main"),
+        ("http://gitea.lan:3000/a/b", "http://gitea.lan:3000/a/b/compare/main...cx/x%23"),
+        ("https://git.example.com/a/b", ""),
+        ("C:\\repos\\b.git", ""),
+        ("/srv/github/b.git", ""),
+    ],
+)
 def test_compare_links(origin, link):
     assert cortex_worker.compare_url(origin, "main", "cx/x#") == link

@@ -28,12 +28,15 @@ def test_each_run_gets_its_own_branch(world):
     assert world.task(EDIT)["branch"] != world.task(EDIT)["branch"]
 
 
-@pytest.mark.parametrize("title, ending", [
-    ("Sửa lỗi đăng nhập", "-sua-loi-dang-nhap"),
-    ("Größe ändern: Øl, Łódź, œuf, ışık", "-grosse-andern-ol-lodz-oeuf-isik"),
-    ("$(touch pwned); --force ../..", "-touch-pwned-force"),
-    ("日本語", ""),
-])
+@pytest.mark.parametrize(
+    "title, ending",
+    [
+        ("Sửa lỗi đăng nhập", "-sua-loi-dang-nhap"),
+        ("Größe ändern: Øl, Łódź, œuf, ışık", "-grosse-andern-ol-lodz-oeuf-isik"),
+        ("$(touch pwned); --force ../..", "-touch-pwned-force"),
+        ("日本語", ""),
+    ],
+)
 def test_the_slug_is_in_plain_letters(world, title, ending):
     assert re.fullmatch(rf"cx/run-\w{{6}}{ending}", world.task(EDIT, title=title)["branch"])
 
@@ -60,7 +63,7 @@ def test_no_push_builds_on_a_local_branch_without_moving_it(world):
 
 
 def test_the_prompt_arrives_on_stdin_uncut(world):
-    text = "Tiếng Việt ✓ \"quotes\" & %PATH% `ticks`\n" * 3000
+    text = 'Tiếng Việt ✓ "quotes" & %PATH% `ticks`\n' * 3000
     result = world.task("cat > prompt.txt", "--description-file", "-", input="\ufeff" + text.replace("\n", "\r\n"))
     assert text in world.files(result["branch"])["prompt.txt"]
 
@@ -145,18 +148,22 @@ def test_a_url_needs_no_clone(world):
 def test_without_a_git_identity_the_commit_is_the_workers(world):
     (world.home / ".gitconfig").write_text("")
     assert world.git("log", "-1", "--format=%an <%ae>", world.task(EDIT)["commit"]) == (
-        "Cortex Worker <cortex-worker@localhost>")
+        "Cortex Worker <cortex-worker@localhost>"
+    )
 
 
-@pytest.mark.parametrize("flags, message", [
-    (("--base", "nowhere"), "the base branch nowhere does not exist"),
-    (("--branch", "main"), "is its base branch"),
-    (("--branch=--force",), "not a usable branch name"),
-    (("--base", "a..b"), "not a usable branch name"),
-    (("--model=--evil",), "not a usable name"),
-    (("--description-file", "missing.md"), "No such file or directory: missing.md"),
-    (("--repo", "/"), "not a git repository"),
-])
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        (("--base", "nowhere"), "the base branch nowhere does not exist"),
+        (("--branch", "main"), "is its base branch"),
+        (("--branch=--force",), "not a usable branch name"),
+        (("--base", "a..b"), "not a usable branch name"),
+        (("--model=--evil",), "not a usable name"),
+        (("--description-file", "missing.md"), "No such file or directory: missing.md"),
+        (("--repo", "/"), "not a git repository"),
+    ],
+)
 def test_bad_input_gets_one_clear_message(world, flags, message):
     assert message in world.cw("run", "Task", "--exec", EDIT, *flags, code=1).err
     assert (world.branches(), world.log()) == (["main"], ["Initial commit"])

@@ -50,8 +50,9 @@ class Hub(Gateway):
     # ---- The lead ----
 
     @action
-    def add(self, title, description="", key=None, review=True, fallbacks=None, pin=None, capabilities=(),
-            **task_fields):
+    def add(
+        self, title, description="", key=None, review=True, fallbacks=None, pin=None, capabilities=(), **task_fields
+    ):
         """Queue a task. `pin` is an agent id; `task_fields` replace fields of the wire's `task`."""
         key = f"T{len(self.tasks) + 1}" if key is None else key
         self.tasks.append(Task(title, description, key, review, fallbacks, pin, capabilities, task_fields))
@@ -148,10 +149,12 @@ class Hub(Gateway):
         agent.forget()
         agent.link, agent.hostname, link.agent = link, hostname, agent
         agent.connections += 1
-        online = [{"agentId": other.id, "hostname": other.hostname, "capabilities": other.capabilities}
-                  for other in self.agents.values() if other.online]
-        self.send(agent_id, {"type": "welcome", "agentId": agent_id, "onlineAgents": online,
-                             "timestamp": timestamp()})
+        online = [
+            {"agentId": other.id, "hostname": other.hostname, "capabilities": other.capabilities}
+            for other in self.agents.values()
+            if other.online
+        ]
+        self.send(agent_id, {"type": "welcome", "agentId": agent_id, "onlineAgents": online, "timestamp": timestamp()})
         self._broadcast("agent.online", agent, hostname=hostname, capabilities=[])
         if link.query.get("protocol") != "2":
             self._dispatch()
@@ -194,8 +197,15 @@ class Hub(Gateway):
             return self.close_agent(agent.id, 4003, "key is scoped to another project")
         first = agent.register is None
         agent.describe(frame)
-        self.send(agent.id, {"type": "registered", "connectionId": str(uuid.uuid4()),
-                             "projectId": self.project, "hubVersion": "0.0.0-dev"})
+        self.send(
+            agent.id,
+            {
+                "type": "registered",
+                "connectionId": str(uuid.uuid4()),
+                "projectId": self.project,
+                "hubVersion": "0.0.0-dev",
+            },
+        )
         if first:
             self._settle(agent, typed(frame.get("activeTaskId"), str))
         self._dispatch()
@@ -299,8 +309,7 @@ class Hub(Gateway):
             agents = [agent for agent in self.agents.values() if may_take(agent, task)]
             agents.sort(key=lambda agent: (agent.id != task.previous_holder, agent.idle_since))
             routes = sorted(task.routes, key=lambda route: route_id(route) in task.failed_routes)
-            fits = [(route, agent) for route in routes for agent in agents
-                    if agent.can_run(route, self.blocks)]
+            fits = [(route, agent) for route in routes for agent in agents if agent.can_run(route, self.blocks)]
             if fits:
                 task.route, agent = fits[0]
                 task.state, task.holder, task.previous_holder = "assigned", agent.id, agent.id
@@ -309,8 +318,9 @@ class Hub(Gateway):
                 self.send(agent.id, task.frame("task.assigned"))
 
     def _overlaps(self, task):
-        return any(path in other.files
-                   for path in task.files for other in self.tasks if other.state in (*ACTIVE, "review"))
+        return any(
+            path in other.files for path in task.files for other in self.tasks if other.state in (*ACTIVE, "review")
+        )
 
     def _broadcast(self, kind, sender, **fields):
         for agent in self.agents.values():
@@ -326,12 +336,21 @@ def encode(frame):
 def may_take(agent, task):
     # A socket opened without protocol=2 is a legacy client, and gets tasks before it registers.
     listed = agent.online and (agent.register or agent.link.query.get("protocol") != "2")
-    return (listed and not agent.busy and agent.id not in task.declined and task.pin in (None, agent.id)
-            and task.capabilities <= set(agent.capabilities))
+    return (
+        listed
+        and not agent.busy
+        and agent.id not in task.declined
+        and task.pin in (None, agent.id)
+        and task.capabilities <= set(agent.capabilities)
+    )
 
 
 def is_valid_quota(frame):
     handoff = typed(frame.get("handoff"), dict, {})
-    return (frame.get("executor") in EXECUTORS and typed(frame.get("model"), str)
-            and isinstance(handoff.get("branch"), str) and isinstance(handoff.get("note"), str)
-            and isinstance(handoff.get("commit", 0), (str, type(None))))
+    return (
+        frame.get("executor") in EXECUTORS
+        and typed(frame.get("model"), str)
+        and isinstance(handoff.get("branch"), str)
+        and isinstance(handoff.get("note"), str)
+        and isinstance(handoff.get("commit", 0), (str, type(None)))
+    )

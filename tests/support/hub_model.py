@@ -75,17 +75,30 @@ class Task:
         return f"<{self.key} {self.state}, attempt {self.attempt}, holder {self.holder}: {self.error!r}>"
 
     def frame(self, kind):
-        history = {"reviews": self.reviews, "handoff": self.handoff, "declined": self.declined,
-                   "failedRoutes": self.failed_routes}
-        task = {
-            "id": self.id, "key": self.key, "title": self.title, "description": self.description,
-            "context": {**self.context, **{name: value for name, value in history.items() if value}},
-            "files": self.files, "branch": self.branch, "baseBranch": "main", "route": self.route,
-            "attempt": self.attempt, "leaseExpiresAt": self.lease, "reviews": self.reviews,
-            "handoff": self.handoff, "testCommand": self.context.get("testCommand"), **self.overrides,
+        history = {
+            "reviews": self.reviews,
+            "handoff": self.handoff,
+            "declined": self.declined,
+            "failedRoutes": self.failed_routes,
         }
-        return {"type": kind, "task": task, "taskId": self.id, "title": self.title,
-                "description": self.description}
+        task = {
+            "id": self.id,
+            "key": self.key,
+            "title": self.title,
+            "description": self.description,
+            "context": {**self.context, **{name: value for name, value in history.items() if value}},
+            "files": self.files,
+            "branch": self.branch,
+            "baseBranch": "main",
+            "route": self.route,
+            "attempt": self.attempt,
+            "leaseExpiresAt": self.lease,
+            "reviews": self.reviews,
+            "handoff": self.handoff,
+            "testCommand": self.context.get("testCommand"),
+            **self.overrides,
+        }
+        return {"type": kind, "task": task, "taskId": self.id, "title": self.title, "description": self.description}
 
 
 def take(fields, name, kind):
@@ -134,11 +147,13 @@ class Agent:
         default = frame.get("defaultExecutor")
         self.default_executor = default if default in EXECUTORS else None
         self.engines = [
-            {"executor": engine["executor"], "models": engine["models"],
-             "defaultModel": typed(engine.get("defaultModel"), str)}
+            {
+                "executor": engine["executor"],
+                "models": engine["models"],
+                "defaultModel": typed(engine.get("defaultModel"), str),
+            }
             for engine in typed(frame.get("engines"), list, [])
-            if typed(engine, dict) and engine.get("executor") in EXECUTORS
-            and isinstance(engine.get("models"), list)
+            if typed(engine, dict) and engine.get("executor") in EXECUTORS and isinstance(engine.get("models"), list)
         ]
 
     def can_run(self, route, blocks):
@@ -149,7 +164,8 @@ class Agent:
         if model and model not in engine["models"] and "*" not in engine["models"]:
             return False
         return not any(
-            (host, blocked) == (self.hostname, executor) and end > time.time()
+            (host, blocked) == (self.hostname, executor)
+            and end > time.time()
             and covers(pattern, model or engine["defaultModel"])
             for (host, blocked, pattern), end in blocks.items()
         )

@@ -24,8 +24,15 @@ class Process:
         self._out, self._err, given = (files.with_suffix(suffix) for suffix in (".out", ".err", ".in"))
         given.write_bytes(input.encode() if isinstance(input, str) else input or b"")
         with given.open("rb") as stdin, self._out.open("ab") as out, self._err.open("ab") as err:
-            self.popen = subprocess.Popen(command, stdin=subprocess.DEVNULL if input is None else stdin,
-                                          stdout=out, stderr=err, env=env, cwd=cwd, start_new_session=True)
+            self.popen = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL if input is None else stdin,
+                stdout=out,
+                stderr=err,
+                env=env,
+                cwd=cwd,
+                start_new_session=True,
+            )
         self.pid = self.popen.pid
 
     @property

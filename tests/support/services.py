@@ -32,8 +32,7 @@ class ModelStub:
 
     def __init__(self, folder):
         self._log = folder / "model-requests.jsonl"
-        self.popen = start_stub("model_stub.py", "--log", self._log, "--mcp-key", KEY,
-                                env={}, stdout=subprocess.PIPE)
+        self.popen = start_stub("model_stub.py", "--log", self._log, "--mcp-key", KEY, env={}, stdout=subprocess.PIPE)
         with self.popen.stdout as out:
             self.url = out.readline().decode().strip()
 
@@ -47,15 +46,22 @@ class ModelStub:
             login = {"ANTHROPIC_API_KEY": MODEL_KEY}
             if plan:
                 login = {"CLAUDE_CODE_OAUTH_TOKEN": "sk-ant-oat01-made-up"}
-            return {**login, "ANTHROPIC_BASE_URL": self.url, "CLAUDE_CODE_MAX_RETRIES": "0",
-                    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "DISABLE_AUTOUPDATER": "1",
-                    "DISABLE_TELEMETRY": "1"}, {}
+            return {
+                **login,
+                "ANTHROPIC_BASE_URL": self.url,
+                "CLAUDE_CODE_MAX_RETRIES": "0",
+                "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+                "DISABLE_AUTOUPDATER": "1",
+                "DISABLE_TELEMETRY": "1",
+            }, {}
         if engine == "codex":
-            config = (f'openai_base_url = "{self.url}/v1"\n'
-                      f'chatgpt_base_url = "{self.url}/backend-api/"\n'
-                      "check_for_update_on_startup = false\n"
-                      "analytics.enabled = false\n"
-                      "features.enable_request_compression = false\n")
+            config = (
+                f'openai_base_url = "{self.url}/v1"\n'
+                f'chatgpt_base_url = "{self.url}/backend-api/"\n'
+                "check_for_update_on_startup = false\n"
+                "analytics.enabled = false\n"
+                "features.enable_request_compression = false\n"
+            )
             login = {"auth_mode": "apikey", "OPENAI_API_KEY": MODEL_KEY}  # as `codex login` writes it
             return {}, {".codex/config.toml": config, ".codex/auth.json": json.dumps(login)}
         assert engine == "gemini", engine
@@ -66,8 +72,10 @@ class ModelStub:
             "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False, "maxAttempts": 1},
         }
         # GEMINI_CLI_TRUST_WORKSPACE is left out: setting it is the product's job.
-        return ({"GOOGLE_GEMINI_BASE_URL": self.url, "GEMINI_API_KEY": MODEL_KEY},
-                {".gemini/settings.json": json.dumps(config)})
+        return (
+            {"GOOGLE_GEMINI_BASE_URL": self.url, "GEMINI_API_KEY": MODEL_KEY},
+            {".gemini/settings.json": json.dumps(config)},
+        )
 
 
 class GitHubStub:
@@ -81,9 +89,13 @@ class GitHubStub:
 
     def settings(self):
         """Return the environment, and the files under HOME, that send gh and git to the stub."""
-        env = {"GH_TOKEN": GITHUB_TOKEN, "GH_NO_UPDATE_NOTIFIER": "1", "GH_TELEMETRY": "0",
-               "GIT_SSH_VARIANT": "simple",
-               "GIT_SSH_COMMAND": f"""sh -c 'cd "{self._remotes}" && eval "$2"' -"""}
+        env = {
+            "GH_TOKEN": GITHUB_TOKEN,
+            "GH_NO_UPDATE_NOTIFIER": "1",
+            "GH_TELEMETRY": "0",
+            "GIT_SSH_VARIANT": "simple",
+            "GIT_SSH_COMMAND": f"""sh -c 'cd "{self._remotes}" && eval "$2"' -""",
+        }
         return env, {".config/gh/config.yml": f'version: "1"\nhttp_unix_socket: {self._socket}\n'}
 
     def requests(self):
@@ -92,15 +104,20 @@ class GitHubStub:
 
     def pulls(self):
         """The pull requests of acme/app, oldest first."""
-        query = {"query": "query PullRequestList", "variables": {"owner": "acme", "repo": "app"},
-                 "fromTest": True}
+        query = {"query": "query PullRequestList", "variables": {"owner": "acme", "repo": "app"}, "fromTest": True}
         with closing(http.client.HTTPConnection("localhost")) as api:
             api.sock = socket.socket(socket.AF_UNIX)
             api.sock.connect(str(self._socket))
             api.request("POST", "/graphql", json.dumps(query), {"Authorization": f"token {GITHUB_TOKEN}"})
             nodes = json.load(api.getresponse())["data"]["repository"]["pullRequests"]["nodes"]
-        return [Pull({name: node[name] for name in ("number", "title", "body", "isDraft", "state", "url")},
-                     head=node["headRefName"], base=node["baseRefName"]) for node in reversed(nodes)]
+        return [
+            Pull(
+                {name: node[name] for name in ("number", "title", "body", "isDraft", "state", "url")},
+                head=node["headRefName"],
+                base=node["baseRefName"],
+            )
+            for node in reversed(nodes)
+        ]
 
 
 class Pull(dict):

@@ -17,8 +17,23 @@ BASIC = """
     mv nohup od printenv printf ps pwd readlink realpath rm rmdir sed seq setsid sh sha256sum sleep sort
     stat stty tail tar tee test timeout touch tr true uname uniq wc which xargs yes
 """
-INSTALLED = ("cargo", "claude", "codex", "gemini", "gh", "git-lfs", "go", "node", "npm", "npx", "old-git",
-             "pnpm", "rustc", "semver", "uv")
+INSTALLED = (
+    "cargo",
+    "claude",
+    "codex",
+    "gemini",
+    "gh",
+    "git-lfs",
+    "go",
+    "node",
+    "npm",
+    "npx",
+    "old-git",
+    "pnpm",
+    "rustc",
+    "semver",
+    "uv",
+)
 
 
 def which(name):

@@ -21,11 +21,18 @@ PROJECT = SUPPORT.parent.parent
 PRODUCT = PROJECT / "cortex_worker.py"
 DATA = PROJECT / "tests" / "data"
 # A script is compiled at every start; an imported module's bytecode is cached. See also `World.tune`.
-LOADER = (f"import sys, os, json; del sys.argv[0]; sys.path.append({str(PROJECT)!r}); import cortex_worker as cw; "
-          "sys.path.pop(); vars(cw).update(json.loads(os.environ.get('TUNED_CONSTANTS', '{}'))); sys.exit(cw.main())")
+LOADER = (
+    f"import sys, os, json; del sys.argv[0]; sys.path.append({str(PROJECT)!r}); import cortex_worker as cw; "
+    "sys.path.pop(); vars(cw).update(json.loads(os.environ.get('TUNED_CONSTANTS', '{}'))); sys.exit(cw.main())"
+)
 GITCONFIG = "[user]\nname = Test User\nemail = user@example.test\n[init]\ndefaultBranch = main\n"
-COMPANIONS = {"npm": ["node", "npx"], "pnpm": ["node"], "semver": ["node"], "uv": ["python3"],
-              "cargo": ["rustc", "cc", "as", "ld"]}
+COMPANIONS = {
+    "npm": ["node", "npx"],
+    "pnpm": ["node"],
+    "semver": ["node"],
+    "uv": ["python3"],
+    "cargo": ["rustc", "cc", "as", "ld"],
+}
 
 
 def write_files(folder, files):
@@ -53,8 +60,13 @@ class World:
         self.home, self.bin, self.repo = self.root / "home", self.root / "bin", self.root / "app"
         self.origin = self.root / "remotes" / "acme" / "app.git"
         self._colleague = self.root / "colleague"
-        self.env = {"HOME": str(self.home), "PATH": f"{self.bin}:{basic_folder()}", "LANG": "C.UTF-8",
-                    "TMPDIR": str(self.root / "tmp"), "GIT_CONFIG_NOSYSTEM": "1"}
+        self.env = {
+            "HOME": str(self.home),
+            "PATH": f"{self.bin}:{basic_folder()}",
+            "LANG": "C.UTF-8",
+            "TMPDIR": str(self.root / "tmp"),
+            "GIT_CONFIG_NOSYSTEM": "1",
+        }
         self.spawned = []
         self._model = self._github = None
         for name in ("bin", "tmp", "output"):
@@ -78,8 +90,13 @@ class World:
         return self._git(*args, cwd=cwd, check=check).decode(errors="replace").strip()
 
     def _git(self, *args, cwd=None, check=True):
-        done = subprocess.run([basic_folder() / "git", *args], cwd=cwd or self.repo, env=self.env,
-                              stdin=subprocess.DEVNULL, capture_output=True)
+        done = subprocess.run(
+            [basic_folder() / "git", *args],
+            cwd=cwd or self.repo,
+            env=self.env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
         assert not (check and done.returncode), f"git {args}: {done.stderr.decode(errors='replace')}"
         return done.stdout
 
@@ -94,11 +111,16 @@ class World:
         write_files(self._colleague, files)
         self.git("add", "--all", "--force", cwd=self._colleague)
         self.git("commit", "--allow-empty", "-m", message, cwd=self._colleague)
-        self.git("push", "--receive-pack=git -c core.hooksPath=/dev/null receive-pack", "origin",
-                 f"HEAD:refs/heads/{branch}", cwd=self._colleague)
+        self.git(
+            "push",
+            "--receive-pack=git -c core.hooksPath=/dev/null receive-pack",
+            "origin",
+            f"HEAD:refs/heads/{branch}",
+            cwd=self._colleague,
+        )
 
     def pull(self):
-        self.git("pull", "--ff-only")
+        until(lambda: self.git("pull", "--ff-only", check=False))  # it may collide with an agent's fetch
 
     def profile(self, **worker):
         self.commit({".cortex/project-profile.json": json.dumps({"worker": worker}, indent=2) + "\n"})
@@ -182,9 +204,13 @@ class World:
     def calls(self):
         """The stand-in's runs so far, each with `args` and `prompt`."""
         saved = [path for path in self.home.glob("calls/*.args") if path.stat().st_size]
-        return [SimpleNamespace(args=os.fsdecode(path.read_bytes()).split("\0")[:-1],
-                                prompt=path.with_suffix(".prompt").read_bytes().decode(errors="replace"))
-                for path in sorted(saved, key=lambda path: int(path.stem))]
+        return [
+            SimpleNamespace(
+                args=os.fsdecode(path.read_bytes()).split("\0")[:-1],
+                prompt=path.with_suffix(".prompt").read_bytes().decode(errors="replace"),
+            )
+            for path in sorted(saved, key=lambda path: int(path.stem))
+        ]
 
     # ---- Running things ----
 
@@ -215,8 +241,9 @@ class World:
         """Start a worker in the foreground, and return its process once it has registered."""
         __tracebackhide__ = True
         before = len(hub.sent("worker.register", agent))
-        worker = self.spawn("start", agent, "--hub", hub.url, *flags,
-                            env={"CORTEX_API_KEY": hub.key, **(env or {})}, cwd=cwd)
+        worker = self.spawn(
+            "start", agent, "--hub", hub.url, *flags, env={"CORTEX_API_KEY": hub.key, **(env or {})}, cwd=cwd
+        )
         hub.wait(lambda: len(hub.sent("worker.register", agent)) > before or worker.code is not None)
         assert len(hub.sent("worker.register", agent)) > before, f"exit code {worker.code}:\n{worker.text}"
         return worker
@@ -241,9 +268,26 @@ class World:
     def certificate(self):
         """Make (cert, key) for `Hub(tls=...)`: self-signed, for 127.0.0.1 and localhost."""
         cert, key = self.root / "hub.crt", self.root / "hub.key"
-        self.run(need("openssl"), "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1",
-                 "-nodes", "-days", "2", "-subj", "/CN=localhost", "-out", cert, "-keyout", key,
-                 "-addext", "subjectAltName=IP:127.0.0.1,DNS:localhost")
+        self.run(
+            need("openssl"),
+            "req",
+            "-x509",
+            "-newkey",
+            "ec",
+            "-pkeyopt",
+            "ec_paramgen_curve:prime256v1",
+            "-nodes",
+            "-days",
+            "2",
+            "-subj",
+            "/CN=localhost",
+            "-out",
+            cert,
+            "-keyout",
+            key,
+            "-addext",
+            "subjectAltName=IP:127.0.0.1,DNS:localhost",
+        )
         return cert, key
 
     def processes(self):

@@ -1,0 +1,110 @@
+"""agy, replayed from its recordings: it cannot be installed for tests."""
+
+import json
+
+import pytest
+from support.world import DATA
+
+AGY = DATA / "captures" / "agy"
+
+
+def install(world, body, help_text=""):
+    world.script(
+        "agy",
+        f"""
+        case "$1" in
+          --version) echo 1.2.6; exit ;;
+          --help) echo '{help_text}'; exit ;;
+          models) cat {AGY}/models.txt; exit ;;
+        esac
+        printf '%s\\0' "$@" > "$HOME/args"; cat > "$HOME/stdin"
+        {body}""",
+    )
+
+
+def arguments(world):
+    return (world.home / "args").read_text().split("\0")[:-1]
+
+
+def run(world, *flags, code=0, **options):
+    return world.cw("run", "Greet", "--engine", "agy", "--json", *flags, code=code, **options).json
+
+
+def test_a_successful_run(world):
+    install(world, f"touch hello.txt; cat {AGY}/success.jsonl")
+    result = run(world)
+    args = arguments(world)
+    assert result["summary"].startswith("OK") and result["usage"]["inputTokens"] == 13526
+    assert args[0] == "-p" and "Use file tools only" in args[1] and args[args.index("--mode") + 1] == "accept-edits"
+    assert {"--add-dir", "--print-timeout", "--log-file"} <= set(args) and "--dangerously-skip-permissions" not in args
+
+
+def test_skipping_permissions_is_opt_in(world):
+    install(world, f"touch hello.txt; cat {AGY}/success.jsonl")
+    run(world, env={"CORTEX_AGY_SKIP_PERMISSIONS": "1"})
+    assert "--dangerously-skip-permissions" in arguments(world) and "file tools only" not in arguments(world)[1]
+
+
+def test_a_long_prompt_arrives_whole_by_stdin_or_by_file(world):
+    text = "word " * 20_000
+    install(world, f"touch hello.txt; cat {AGY}/success.jsonl", "--input-format")
+    run(world, "--description", text)
+    assert text in json.loads((world.home / "stdin").read_text())["message"]["content"][0]["text"]
+    install(world, f"""cp "$(echo "$2" | cut -d' ' -f4)" seen; cat {AGY}/success.jsonl""")
+    assert text in world.files(run(world, "--description", text)["branch"])["seen"]
+
+
+@pytest.mark.parametrize(
+    "model, effort, expected",
+    [
+        ("gemini-4-argon-low", "", ["--model", "gemini-4-argon-low"]),
+        ("gemini-4-argon-low", "high", ["--model", "gemini-4-argon-high"]),
+        ("claude-opus-5-5", "medium", ["--model", "claude-opus-5-5-medium"]),
+        ("gpt-oss-120b", "high", ["--model", "gpt-oss-120b-medium"]),
+        ("unlisted", "low", ["--model", "unlisted", "--effort", "low"]),
+    ],
+)
+def test_model_and_effort_become_one_listed_id(world, model, effort, expected):
+    install(world, f"touch hello.txt; cat {AGY}/success.jsonl")
+    run(world, "--model", model, "--effort", effort)
+    assert arguments(world)[arguments(world).index("--model") :] == expected
+
+
+@pytest.mark.parametrize("edit, code", [("touch hello.txt", 0), ("true", 1)])
+def test_a_denied_tool_is_named_with_the_remedy(world, edit, code):
+    install(world, f"{edit}; cat {AGY}/denied.stream.jsonl; cat {AGY}/denied.stderr.txt >&2")
+    summary = run(world, code=code)["summary"]
+    assert "agy was refused: RunCommand, write_file" in summary and "CORTEX_AGY_MODE=accept-edits" in summary
+
+
+def test_a_silent_run_is_judged_by_its_edits_and_is_no_stall(world):
+    install(world, "sleep 1.5; touch hello.txt")
+    assert run(world, "--stall-timeout", "0.001")["status"] == "completed"
+    install(world, 'while [ "$1" != --log-file ]; do shift; done; echo "E1 error: no backend" > "$2"')
+    assert "no backend" in run(world, code=1)["error"]
+
+
+@pytest.mark.parametrize(
+    "body, cause",
+    [
+        (f"cat {AGY}/invalid-model.stderr.txt >&2; exit 1", "invalid model selection"),
+        (f"cat {AGY}/success.jsonl; echo '[agy] print timeout after 5m; returning partial output' >&2", "time limit"),
+        ("echo 'error: the agent crashed' >&2; exit 3", "the agent crashed"),
+    ],
+)
+def test_failures(world, body, cause):
+    install(world, f"touch hello.txt; {body}")
+    result = run(world, code=1)
+    assert result["status"] == "failed" and cause in result["error"]
+
+
+@pytest.mark.parametrize(
+    "model, scope",
+    [("claude-sonnet-5-5-high", "claude-sonnet-5-5-*"), ("claude-sonnet-5-5", "claude-sonnet-5-5*"), (None, "*")],
+)
+def test_a_quota_rests_the_models_family(world, hub, model, scope):
+    install(world, f"cat {AGY}/quota.stream.jsonl; cat {AGY}/quota.stderr.txt >&2; exit 3")
+    world.start(hub)
+    task = hub.add("Greet", route={"executor": "agy", "model": model}, fallbacks=[])
+    assert hub.wait_outcome(task)["modelScope"] == scope and (task.state, task.attempt) == ("pending", 1)
+    assert "gemini-4-argon-high" in hub.agents["a"].engines[0]["models"]

@@ -1,0 +1,170 @@
+"""The real claude, codex and gemini, against the model stub."""
+
+import json
+import time
+from datetime import datetime
+
+import pytest
+from support.world import until
+
+each_engine = pytest.mark.parametrize("name", ["claude", "codex", "gemini"])
+SLOW = 120
+
+
+def start(world, hub, name, agent="a", **options):
+    stub = world.engine(name, **options)
+    hub.mcp = stub.url
+    world.start(hub, agent, "--engines", name)
+    return stub
+
+
+def add(hub, name, *steps, model=None, **fields):
+    script = "\n".join(f"STUB {step}" for step in steps)
+    return hub.add("Greet", script, route={"executor": name, "model": model}, **{"fallbacks": [], **fields})
+
+
+@each_engine
+def test_a_task_with_an_edit_a_command_and_an_mcp_call(world, hub, name):
+    stub = start(world, hub, name)
+    own_config = {path: path.read_bytes() for path in world.home.glob(".gemini/settings.json")}
+    task = add(
+        hub,
+        name,
+        "write hello.txt hello",
+        "run env | grep -v _API_KEY=made > env.txt; ls -A > ls.txt",
+        "mcp cortex-hub",
+        "say All done.",
+    )
+    assert hub.wait_outcome(task, timeout=SLOW)["status"] == "completed"
+    files = world.files(task.branch)
+    assert set(files) == {"README.md", "hello.txt", "env.txt", "ls.txt"} and ".gemini" not in files["ls.txt"]
+    assert "CORTEX_TASK_ID=" in files["env.txt"] and hub.key not in files["env.txt"]
+    assert task.result["summary"].startswith("All done.")
+    calls = [request for request in stub.requests() if request["body"].get("method") == "tools/call"]
+    assert [call["step"] for call in calls] == ["key accepted"]
+    assert task.result["usage"]["outputTokens"] >= 80 and any("→ " in message for message in task.progress)
+    assert own_config == {path: path.read_bytes() for path in own_config}
+
+
+@each_engine
+def test_a_repair_round_continues_the_conversation_and_counts_tokens_once(world, hub, name):
+    stub = start(world, hub, name)
+    task = add(
+        hub,
+        name,
+        "write hello.txt hello",
+        model="a-model" if name == "gemini" else None,
+        testCommand="test -e fixed.txt || { printf 'STUB %s\\n' 'write fixed.txt yes'; exit 1; }",
+    )
+    assert hub.wait_outcome(task, timeout=SLOW)["status"] == "completed"
+    assert set(world.files(task.branch)) == {"README.md", "hello.txt", "fixed.txt"}
+    answers = [request for request in stub.requests() if request["step"] and request["path"] != "/mcp"]
+    last = json.dumps(answers[-1]["body"])
+    assert last.count("# Task T1") == 1 and "The tests fail" in last and "Working on it." in last
+    usage = task.result["usage"]
+    assert (usage["inputTokens"], usage["outputTokens"]) == (100 * len(answers), 20 * len(answers))
+
+
+@each_engine
+def test_a_revoke_leaves_no_process(world, hub, name):
+    start(world, hub, name)
+    task = add(hub, name, "write hello.txt hello", "run touch running; sleep 601; echo")
+    until(lambda: "sleep 601" in world.processes().values(), SLOW)
+    assert hub.key not in " ".join(world.processes().values())
+    hub.cancel(task)
+    until(lambda: task.branch in world.branches())
+    assert "hello.txt" in world.files(task.branch)
+    until(lambda: len(world.processes()) == 1)
+
+
+@each_engine
+def test_a_plan_limit_hands_off_with_the_true_reset(world, hub, name):
+    start(world, hub, name, plan=True)
+    task = add(hub, name, "write hello.txt hello", "fail usage_limit 7200")
+    frame = hub.wait_outcome(task, timeout=SLOW)
+    assert (frame["type"], frame["executor"]) == ("task.quota_exhausted", name)
+    reset = datetime.fromisoformat(frame["resetAt"].replace("Z", "+00:00")).timestamp()
+    assert abs(reset - time.time() - 7200) < 150
+    assert world.git("rev-parse", task.branch, cwd=world.origin) == frame["handoff"]["commit"]
+    assert "hello.txt" in frame["handoff"]["note"]
+    assert (task.state, task.attempt, task.failures) == ("pending", 1, 0)
+    assert f"resting: {name} until" in world.cw("ls").out
+
+
+def test_a_task_that_meets_its_limit_is_finished_by_another_engine_on_another_agent(world, hub):
+    start(world, hub, "claude", plan=True)
+    task = add(hub, "claude", "write first.txt one", "fail usage_limit", fallbacks=[{"executor": "codex"}])
+    hub.wait_outcome(task, timeout=SLOW)
+    task.description = "STUB run cp first.txt second.txt"
+    stub = start(world, hub, "codex", "b")
+    hub.wait_state(task, "review", timeout=SLOW)
+    assert world.files(task.branch)["second.txt"] == "one\n" and task.failures == 0
+    assert "claude reached its usage limit" in json.dumps(stub.requests()[-1]["body"])
+
+
+@each_engine
+def test_passing_trouble_is_waited_out_in_the_same_conversation(world, name):
+    world.tune(BUSY_WAITS_S=[0, 0])
+    world.engine(name)
+    script = "STUB once rate_limit write hello.txt hello"
+    done = world.cw("run", "Greet", "--engine", name, "--description", script, "--json", timeout=SLOW)
+    assert "trying again" in done.err and "hello.txt" in world.files(done.json["branch"])
+
+
+@each_engine
+def test_a_refused_key_is_a_sign_in_problem(world, name):
+    world.engine(name)
+    result = world.cw("run", "Greet", "--engine", name, "--description", "STUB fail auth", "--json", code=1).json
+    assert result["status"] == "logged-out" and f"fix: run `{name}" in result["error"]
+
+
+@each_engine
+def test_a_conversation_that_is_gone_starts_afresh(world, hub, name):
+    start(world, hub, name)
+    task = add(hub, name, "write hello.txt hello")
+    hub.wait_state(task, "review", timeout=SLOW)
+    history = world.agent_dir() / "history.jsonl"
+    session = json.loads(history.read_text())["memory"]["conversation"]["id"]
+    history.write_text(history.read_text().replace(session, "01234567-89ab-4def-8123-456789abcdef"))
+    task.description = ""
+    hub.reject(task, "STUB write more.txt more")
+    assert hub.wait_outcome(task, 2, SLOW)["status"] == "completed"
+    assert "starting a new one" in "\n".join(task.progress)
+
+
+def test_where_claude_has_no_auto_mode_it_gets_edits_and_the_tests_only(world, hub):
+    start(world, hub, "claude")
+    test = "git --version > allowed.txt && git status --short"
+    task = add(
+        hub,
+        "claude",
+        "write hello.txt hello",
+        f"run {test}",
+        "run cp allowed.txt copy.txt",
+        "run git gc --quiet",
+        "mcp cortex-hub",
+        model="claude-haiku-4-5",
+        testCommand=test,
+    )
+    result = hub.wait_outcome(task, timeout=SLOW)["result"]
+    assert "could not use its auto mode" in result["summary"]
+    assert "claude was refused: Bash. To change that" in result["summary"] and "CORTEX_CLAUDE_MODE" in result["summary"]
+    assert "git version" in world.files(task.branch)["allowed.txt"]
+
+
+def test_a_users_own_mcp_entry_is_left_to_work(world, hub):
+    stub = world.engine("claude")
+    entry = {"type": "http", "url": f"{stub.url}/mcp", "headers": {"Authorization": "Bearer the-users-own-key"}}
+    (world.home / ".claude.json").write_text(json.dumps({"mcpServers": {"cortex-hub": entry}}))
+    start(world, hub, "claude")
+    hub.wait_state(add(hub, "claude", "write hello.txt hello"), "review", timeout=SLOW)
+    assert not [request for request in hub.requests if request[1] == "/mcp"]
+
+
+def test_a_projects_own_gemini_settings_survive(world, hub):
+    settings = '{\n  // ours\n  "ui": {"theme": "http://x"}\n}\n'
+    world.commit({".gemini/settings.json": settings})
+    stub = start(world, hub, "gemini")
+    task = hub.wait_state(add(hub, "gemini", "mcp cortex-hub", "write hello.txt hello"), "review", timeout=SLOW)
+    assert world.files(task.branch)[".gemini/settings.json"] == settings
+    assert any(request["body"].get("method") == "tools/call" for request in stub.requests())
