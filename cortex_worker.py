@@ -511,6 +511,9 @@ class Log:
 
 # ==== 8. POSIX ====
 
+# Linux ignores this resource limit, but hands it down. As a mark it survives `env -i` and the servers that
+# write their title over their environment.
+RLIMIT_LOCKS = 10
 END_GRACE_S = 3.0  # between asking a process to end and killing it
 
 
@@ -536,6 +539,7 @@ class ProcessRow(NamedTuple):
     parent: int
     group: int
     environment: str
+    mark: int = 0
 
 
 class Posix:
@@ -550,6 +554,7 @@ class Posix:
         self.children: set[int] = set()  # those that have a thread waiting for them
         self.spawning = threading.Lock()
         self.adopting = False
+        self.service_groups: set[int] = set()  # what setup left running
         self.exiting = False  # then nothing more may start, as nobody would end it
         self.libc: Any = None
 
@@ -572,8 +577,13 @@ class Posix:
         info = os.statvfs(path)
         return info.f_bavail * info.f_frsize, info.f_blocks * info.f_frsize
 
-    def prepare_for_work(self) -> None:
-        """Have Linux hand us our orphans, so that even one that hides its tag is provably ours."""
+    def prepare_for_work(self, mark: int) -> None:
+        """Have Linux mark our descendants and hand us our orphans: then one that hides its tag is provably ours."""
+        import resource
+
+        if self.name == "linux":
+            with suppress(OSError, ValueError):
+                resource.setrlimit(RLIMIT_LOCKS, (mark, resource.getrlimit(RLIMIT_LOCKS)[1]))
         with suppress(ImportError, OSError, AttributeError):
             import ctypes
 
@@ -589,12 +599,13 @@ class Posix:
     def spawn(self, argv: Sequence[str], low_priority: bool, **options: Any) -> subprocess.Popen[bytes]:
         import subprocess
 
+        nice = ["/usr/bin/nice", "-n", "10"] if low_priority and os.path.exists("/usr/bin/nice") else []
         with self.spawning:  # a session of its own also keeps ssh and gpg from prompting on the terminal
-            child = subprocess.Popen(argv, start_new_session=True, **options)
+            child = subprocess.Popen([*nice, *argv], start_new_session=True, **options)
             self.children.add(child.pid)
-        if low_priority:
+        if nice:  # where Linux shares the CPU by session, a process's own niceness counts for nothing
             with suppress(OSError):
-                os.setpriority(os.PRIO_PGRP, child.pid, 10)
+                Path(f"/proc/{child.pid}/autogroup").write_text("10")
         return child
 
     def spawn_detached(self, argv: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
@@ -633,10 +644,12 @@ class Posix:
         self._signal(child.pid if leader_only else -child.pid, 15)
 
     def end_group(self, child: subprocess.Popen[bytes], spare_services: bool) -> None:
-        """A service has left the group, so here it is spared until `end_strays` in any case."""
+        """A service has left the group. With `spare_services` it stays until the last `end_strays`."""
         gone = partial(wait_until, lambda: not self._signal(-child.pid, 0), 1.0)
         if self._signal(-child.pid, 15) and not gone():
             self._signal(-child.pid, 9)
+        if spare_services and self.adopting and self.may_have_strays():
+            self.service_groups |= {row.group for row in self._find_strays("", 0)}
 
     def kill(self, pid: int) -> None:
         self._signal(pid, 9)
@@ -645,40 +658,46 @@ class Posix:
         """While we adopt orphans, each stray of this process is a descendant: no child, no search."""
         return not self.adopting or self._reap_orphans()
 
-    def end_strays(self, tag: str, orphans: bool) -> None:
-        """End each process whose environment holds the tag, and its kin. Optionally our orphans too."""
+    def end_strays(self, tag: str, mark: int = 0) -> None:
+        """End each process whose environment holds the tag, our orphans, and their kin.
+
+        With a mark this is the last sweep, which also ends services and whatever has that mark.
+        """
+        if mark:
+            self.service_groups = set()
         for number in (15, 9, 9):  # the last round is for those forked during the one before
-            strays = self._find_strays(tag, orphans and self.adopting)
-            if not [pid for pid in strays if self._signal(pid, number)]:
+            if not [row for row in self._find_strays(tag, mark) if self._signal(row.pid, number)]:
                 break
-            wait_until(lambda: not self._find_strays(tag, orphans and self.adopting), 1.0)
+            wait_until(lambda: not self._find_strays(tag, mark), 1.0)
         if self.adopting:
             self._reap_orphans()
 
-    def _find_strays(self, tag: str, orphans: bool) -> set[int]:
+    def _find_strays(self, tag: str, mark: int) -> set[ProcessRow]:
         me, my_group = os.getpid(), os.getpgrp()
         with self.spawning:
-            waited_for = set(self.children)
+            spared = self.children | self.service_groups
             rows = self._processes() if self.name == "linux" else self._processes_from_ps()
         rows = [row for row in rows if row.group != my_group]
-        found = {row.pid for row in rows if tag in row.environment}
-        if orphans:
-            found |= {row.pid for row in rows if row.parent == me and row.group not in waited_for}
+        untagged = (row for row in rows if (self.adopting and row.parent == me) or (mark and row.mark == mark))
+        found = {row for row in rows if tag and tag in row.environment} | {
+            row for row in untagged if row.group not in spared
+        }
         while True:
-            groups = {row.group for row in rows if row.pid in found}
-            kin = {row.pid for row in rows if row.parent in found or row.group in groups}
+            pids, groups = {row.pid for row in found}, {row.group for row in found}
+            kin = {row for row in rows if row.parent in pids or row.group in groups}
             if kin <= found:
                 return found
             found |= kin
 
     def _processes(self) -> list[ProcessRow]:
+        resource: Any = __import__("resource")
         rows = []
-        for name in filter(str.isdigit, os.listdir("/proc")):
-            with suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb") as file:
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
                 state, parent, group = file.read().rpartition(b")")[2].split()[:3]
                 if state != b"Z" and group != b"0":
-                    environment = peek(Path(f"/proc/{name}/environ"), 4 * MIB)
-                    rows.append(ProcessRow(int(name), int(parent), int(group), environment))
+                    environment, mark = peek(Path(f"/proc/{pid}/environ"), 4 * MIB), resource.prlimit(pid, RLIMIT_LOCKS)
+                    rows.append(ProcessRow(pid, int(parent), int(group), environment, mark[0]))
         return rows
 
     def _ps(self, *args: str) -> str:
@@ -845,7 +864,7 @@ class Windows(Posix):
         usage = shutil.disk_usage(path)
         return usage.free, usage.total
 
-    def prepare_for_work(self) -> None:
+    def prepare_for_work(self, mark: int) -> None:
         return
 
     def _command_line(self, argv: Sequence[str]) -> str:
@@ -902,8 +921,8 @@ class Windows(Posix):
     def end_group(self, child: subprocess.Popen[bytes], spare_services: bool) -> None:
         (self.services.append if spare_services else self._end_job)(self.jobs.pop(child.pid))
 
-    def end_strays(self, tag: str, orphans: bool) -> None:
-        while orphans and self.services:
+    def end_strays(self, tag: str, mark: int = 0) -> None:
+        while mark and self.services:
             self._end_job(self.services.pop())
 
     def kill(self, pid: int) -> None:
@@ -1116,14 +1135,19 @@ class Owner:
 
     def __init__(self, folder: Path) -> None:
         # The name differs by folder, so the processes of a cw inside a task carry both tags.
-        self.variable = f"CORTEX_OWNER_{digest(str(folder)).upper()}"
+        self.variable = f"CORTEX_OWNER_{digest(os.path.realpath(folder)).upper()}"
+        self.mark = int(self.variable[-16:-1], 16) | 1 << 61
+
+    def take_charge(self) -> None:
+        """From now on, all that this process starts belongs to the folder."""
+        SYSTEM.prepare_for_work(self.mark)
 
     def tag(self, step: str) -> dict[str, str]:
         return {self.variable: step}
 
     def end_step(self, step: str) -> None:
         if SYSTEM.may_have_strays():
-            SYSTEM.end_strays(f"{self.variable}={step}", orphans=False)
+            SYSTEM.end_strays(f"{self.variable}={step}")
 
     def end_all(self) -> None:
         if SYSTEM.may_have_strays():
@@ -1131,7 +1155,7 @@ class Owner:
 
     def end_survivors(self) -> None:
         """Also those of an earlier run that crashed."""
-        SYSTEM.end_strays(f"{self.variable}=", orphans=True)
+        SYSTEM.end_strays(f"{self.variable}=", self.mark)
 
 
 class Lines:
@@ -1402,11 +1426,13 @@ def tunnel(proxy: str, address: Address, timeout: float) -> socket.socket:
 
 @lru_cache(maxsize=1)
 def tls_context() -> ssl.SSLContext:
-    import ssl
-
     chosen = os.environ.get("SSL_CERT_FILE")
     try:
+        import ssl
+
         context = ssl.create_default_context(cafile=chosen or None)
+    except ImportError as error:
+        raise CwError(f"this Python lacks a module: {error}", "install a complete Python 3.9 or later") from None
     except OSError as error:
         raise CwError(f"cannot use SSL_CERT_FILE={chosen}: {error}", "point it at a PEM file") from None
     if not context.cert_store_stats()["x509"]:  # python.org's build for macOS comes with none
@@ -1419,7 +1445,6 @@ def tls_context() -> ssl.SSLContext:
 def dial(address: Address, timeout: float) -> socket.socket:
     """Connect, through the proxy if there is one, with TLS verified."""
     import socket
-    import ssl
 
     try:
         if proxy := proxy_for(address):
@@ -1428,12 +1453,10 @@ def dial(address: Address, timeout: float) -> socket.socket:
             sock = socket.create_connection((address.host, address.port), timeout)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return tls_context().wrap_socket(sock, server_hostname=address.host) if address.secure else sock
-    except ssl.SSLCertVerificationError as error:
-        raise CwError(
-            f"the certificate of {address.host} is not trusted: {error.verify_message}",
-            "set SSL_CERT_FILE to the PEM file of the authority that signed it",
-        ) from None
     except (OSError, UnicodeError) as error:
+        if why := getattr(error, "verify_message", ""):
+            fix = "set SSL_CERT_FILE to the PEM file of the authority that signed it"
+            raise CwError(f"the certificate of {address.host} is not trusted: {why}", fix) from None
         fix = "check the address and the network"
         raise CwError(f"cannot reach {address.host}:{address.port}: {error}", fix) from None
 
@@ -5761,7 +5784,9 @@ class Prober:
         elif need.tool == "python3" and SYSTEM.python_shims():
             command, fix = [PYTHON_SHIMS], "let `cw check` write python3 shims, and turn the Store's aliases off"
         fix = " ".join(command) if installable and len(command) > 1 else fix
-        return Finding("fail" if need.required else "warn", need.tool, detail, fix, command if installable else ())
+        return Finding(
+            "fail" if need.required else "warn", need.tool, detail, fix, tuple(command) if installable else ()
+        )
 
     def _docker(self) -> tuple[str, str] | None:
         ran = self._run("docker", "info", "--format", "{{.ServerVersion}}")
@@ -7360,12 +7385,12 @@ def cmd_run(args: Args) -> int:
     local = None if remote else Clone(repo_path(args))
     withhold_keys(local.path if local else Path.home(), None)
     engine = choose_engine(args, settings)
-    SYSTEM.prepare_for_work()
     source = str(local.common.parent if local.common.name == ".git" else local.common) if local else args.repo
     folder, lock = lock_run_slot(strip_credentials(source))
     try:
         clone = local or Clone(clone_into(folder, args.repo))
         task, tree = task_from_flags(args, clone, engine), Worktree(folder, clone)
+        tree.owner.take_charge()
         store = recover_run(tree)
         recover_other_runs(strip_credentials(source), clone)
         store.save(running=True)
@@ -7638,7 +7663,7 @@ def save_settings(settings: Settings, report: Callable[[str], None]) -> None:
 
 
 def work_until_told(settings: Settings, key: str, tree: Worktree, log: Log) -> str:
-    SYSTEM.prepare_for_work()
+    tree.owner.take_charge()
     store, signals = Store(tree, log.warn), []
     workers: list[Worker] = []
 
@@ -8200,6 +8225,7 @@ def rehearse(clone: Clone, commit: str, to_stderr: bool) -> Iterator[Finding]:
     env = {"CORTEX_TASK_AGENT": "check", "CORTEX_TASK_ID": "check", "CORTEX_TASK_KEY": "check"}
     shell = Shell(tree, transcript, Cancel(), REHEARSAL_TIMEOUT_S, env)
     try:
+        tree.owner.take_charge()
         tree.check_out(commit)
         profile = load_profile(tree.path)
         tree.run_checkout_hook(commit, shell.cancel)
@@ -8285,7 +8311,6 @@ def cmd_check(args: Args) -> int:
     clone = Clone(Path(settings.repo))
     withhold_keys(clone.path, settings)
     on_stop_signals(raise_interrupt)
-    SYSTEM.prepare_for_work()
     findings = shown(survey(clone, settings), args)
     if install_missing(findings, args):
         say("Looking again. If a new tool is still not found, open a new terminal.", to_stderr=True)
@@ -8409,11 +8434,7 @@ def doctor_tools(settings: Settings, thorough: bool) -> Iterator[Finding]:
     prober = Prober(Path(settings.repo) if os.path.isdir(settings.repo) else Path.home())
 
     def python() -> str:
-        try:
-            websocket_library()
-            __import__("ssl")
-        except ImportError as error:
-            raise CwError(f"this Python lacks a module: {error}", "install a complete Python 3.9 or later") from None
+        tls_context()
         return f"{sys.version.split()[0]} on {SYSTEM.name}; cw {__version__}"
 
     def engine(name: str) -> list[Finding]:
@@ -8638,7 +8659,7 @@ def install_launcher(receipt: Json) -> None:
 def cmd_install(args: Args) -> int:
     """Only the scripts pass a command. It is looked at here, and they run it afterwards."""
     target, source, receipt = installed_file(), this_file().read_bytes(), install_receipt()
-    upcoming = parse_arguments(args.upcoming) if args.upcoming else None
+    upcoming: Args | None = args.upcoming
     make_private_folder(worker_home())
     if read_bytes(target, DOWNLOAD_LIMIT) != source:
         trial_run(source, target)
@@ -8883,13 +8904,7 @@ COMMANDS = {
             **OPTIONAL_AGENT,
         },
     ),
-    "install": Command(
-        cmd_install,
-        "put this file in place and `cw` on PATH",
-        f"python3 {FILE_NAME} install",
-        "",
-        {"upcoming": {"nargs": "*", "help": argparse.SUPPRESS}},
-    ),
+    "install": Command(cmd_install, "put this file in place and `cw` on PATH", f"python3 {FILE_NAME} install"),
     "update": Command(
         cmd_update, "replace this file with the hub's", "cw update --restart", "check rollback source restart hub"
     ),
@@ -8937,13 +8952,14 @@ def build_parser(name: str) -> Parser:
 def parse_arguments(argv: Sequence[str]) -> Args:
     name, *rest = argv or ["help"]
     name = ALIASES.get(name, name)
-    defaults = {**dict.fromkeys(FLAGS), "command": name, "agent": None, "before_start": False, "limit": 20}
+    defaults = {**dict.fromkeys([*FLAGS, "agent", "before_start", "upcoming"]), "command": name, "limit": 20}
+    if name == "install" and rest[:1] == ["--"]:  # from the scripts, with the command that they will run next
+        defaults["upcoming"], rest = (
+            parse_arguments(rest[1:]) if rest[1:2] != ["install"] and not {"-h", "--help"} & set(rest) else None,
+            [],
+        )
     parser = build_parser(name)
-    args = (
-        Args(**defaults, upcoming=rest[1:])
-        if name == "install" and rest[:1] == ["--"]
-        else parser.parse_args(rest, Args(**defaults))
-    )
+    args = parser.parse_args(rest, Args(**defaults))
     SECRETS.add(given_key(args), "the hub key")
     if args.agent and (args.agent_id or args.all) or (args.all and args.agent_id):  # noqa: RUF021
         parser.error("name the agent only once: as an argument, with --agent-id, or with --all")

@@ -95,7 +95,7 @@ def test_a_wake_from_sleep_reconnects_at_once(world, hub):
 
 
 def test_after_a_crash_survivors_are_ended_and_the_task_goes_on(world, hub, agent):
-    task = hub.add("Slow", f"{ONLY_FIRST}\n{EDIT}\nSH setsid sleep 601 &\nSH env -i HOME=$HOME sleep 602 &\n{BLOCK}")
+    task = hub.add("Slow", f"{ONLY_FIRST}\n{EDIT}\nSH setsid sleep 601 &\nSH (env -i HOME=$HOME $(which setsid) $(which sleep) 602 &)\n{BLOCK}")
     began(world)
     bystander = world.launch("sleep", "603")
     agent.kill()

@@ -118,7 +118,7 @@ class Handler(BaseHTTPRequestHandler):
             self.upgrade(dict(parse_qsl(url.query)))
         elif url.path == "/health":
             health = {"status": "healthy", "service": "hub-mcp", "version": "0.0.0-dev"}
-            self.reply(200, {"Content-Type": "application/json"}, json.dumps(health))
+            self.reply(200 if gateway.healthy else 503, {"Content-Type": "application/json"}, json.dumps(health))
         elif url.path == "/mcp" and gateway.mcp:
             self.forward(urlsplit(gateway.mcp).netloc, body)
         elif url.path in gateway.files:
@@ -171,9 +171,11 @@ class Gateway:
     silent      nothing is answered, not even a ping or a handshake; frames go to `lost`
     core_down   pings are answered, frames go to `lost`, and a new socket gets 502
     refuse      (status, headers, body), the answer to every request
+    healthy     when false, /health answers 503
     """
 
     def __init__(self, tls=None):
+        self.healthy = True
         self.changed = threading.Condition()
         self.closed = threading.Event()
         self.key = KEY

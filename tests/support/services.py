@@ -30,9 +30,9 @@ def json_lines(path):
 class ModelStub:
     """model_stub.py; its docstring explains the `STUB` lines that script it from a prompt."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, default_script):
         self._log = folder / "model-requests.jsonl"
-        self.popen = start_stub("model_stub.py", "--log", self._log, "--mcp-key", KEY, env={}, stdout=subprocess.PIPE)
+        self.popen = start_stub("model_stub.py", "--log", self._log, "--mcp-key", KEY, *default_script, env={}, stdout=subprocess.PIPE)
         with self.popen.stdout as out:
             self.url = out.readline().decode().strip()
 

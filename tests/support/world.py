@@ -181,7 +181,7 @@ class World:
             self.git("remote", "set-url", "origin", "git@github.com:acme/app.git")
         return self._github
 
-    def engine(self, name, plan=False):
+    def engine(self, name, plan=False, default_script=()):
         """Put a real engine on PATH, signed in to the model stub that this world's engines share."""
         program = need(name)
         with open(program, "rb") as file:
@@ -190,7 +190,7 @@ class World:
             self.script(name, f'exec {shlex.join([need("node"), program])} "$@"')
         else:
             self.use(name)
-        self._model = self._model or ModelStub(self.root)
+        self._model = self._model or ModelStub(self.root, default_script)
         self._configure(*self._model.settings(name, plan))
         return self._model
 
