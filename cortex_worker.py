@@ -12,14 +12,16 @@ Machine  8. POSIX; 9. Windows; 10. Cancelling and locks; 11. Processes; 12. Netw
 Work     18. Tasks and outcomes; 19. History; 20. Project profile; 21. Kinds of project; 22. Worktree;
          23. Kept work; 24. Snapshots; 25. Starting point; 26. The change; 27. Pushing; 28. Transcript;
          29. Setup and tests; 30. Setup ahead; 31. MCP entries; 32. Reset times; 33. Engine interface;
-         34. claude; 35. codex; 36. gemini; 37. agy; 38. Engine runs; 39. Prompt; 40. Publishing;
-         41. Pipeline; 42. Recovery; 43. Version ranges; 44. Requirements; 45. Probes
-Fleet    46. Stored state; 47. Settings; 48. Hub frames; 49. Hub link; 50. MCP relay; 51. Readiness;
-         52. Reporting to the hub; 53. Worker loop
-Person   54. Terminal; 55. This program; 56. Choosing agent, hub and key; 57. cw run;
-         58. Removing an agent; 59. Replacing this file; 60. cw start; 61. cw stop and restart;
-         62. cw ls, status and history; 63. cw logs and tail; 64. cw check; 65. cw update; 66. cw doctor;
-         67. cw service; 68. cw install and uninstall; 69. Command table; 70. Main
+         34. claude; 35. codex; 36. gemini; 37. agy; 38. Engine runs; 39. Prompt; 40. A task's workspace;
+         41. Delivery; 42. Reports; 43. Pipeline; 44. Recovery; 45. Version ranges; 46. Requirements;
+         47. Probes
+Fleet    48. Stored state; 49. Settings; 50. Hub frames; 51. Hub link; 52. MCP relay; 53. Readiness;
+         54. Reporting to the hub; 55. Upkeep; 56. Worker loop
+Person   57. Terminal; 58. This program; 59. Choosing agent, hub and key; 60. cw run;
+         61. Removing an agent; 62. Replacing this file; 63. Being an agent; 64. cw start;
+         65. cw stop and restart; 66. cw ls, status and history; 67. cw logs and tail; 68. cw check;
+         69. cw update; 70. cw doctor; 71. cw service; 72. cw install and uninstall; 73. Command table;
+         74. Main
 
 Modules that only some commands need are imported where they are used: `cw ls` starts twice as fast,
 and an idle agent is several megabytes smaller.
@@ -224,25 +226,35 @@ def parse_json(data: bytes, **options: Any) -> Json:
 
 # ==== 4. Redaction ====
 
+# By its last word: AUTH_ISSUER and CACHE_KEY_PREFIX are no secrets.
 SECRET_NAME = (
-    r"(?i)(?:^|[_.-])(?:KEY|PASS|PAT|PWD|AUTH|CREDENTIALS?|COOKIE)(?:$|[_.-])"
-    r"|TOKEN(?!S|IZ)|SECRET|PASSW(?:OR)?D|PASSPHRASE|APIKEY"
+    r"(?i)(?:(?:^|[_.-])(?:KEY|PASS|PAT|PWD|AUTH|CREDENTIALS?|COOKIE)|TOKEN|SECRET|PASSW(?:OR)?D|PASSPHRASE|SSHPASS"
+    r"|(?:API|ACCESS|ACCOUNT|SECRET|PRIVATE|SIGNING)KEY|SECRET_ID|SECRET_KEY_BASE)(?:[_-]?(?:\d+|PROD|DEV|STAGING))?$"
 )
-HARMLESS_NAME = (
-    r"(?i)^PWD$|^CORTEX_TASK_|^GIT_CONFIG_KEY_|PUBLIC|PUBLISHABLE"
-    r"|_(?:FILE|PATH|DIR|SOCK|URL|URI|HOST|DOMAIN|NAME|ID|TYPE|MODE|METHOD|HEADER|USER|USERNAME)$"
+HARMLESS_NAME = r"(?i)^PWD$|^CORTEX_TASK_|^GIT_CONFIG_KEY_|PUBLIC|PUBLISHABLE|CACHE_KEY|GPG_KEY$"
+HARMLESS_VALUE = (
+    r"[A-Z]?[a-z]{1,15}|[A-Z]{1,15}|[\d.]{1,11}"  # a word or a number
+    r"|\$\{.*|\$\(.*|\$[A-Z_]+|%\w+%|<.*>|\{\{.*|[\w.]+[(\[].*|(?:process\.)?env\.\w+"  # a reference to one
+    r"|(?:~|\.\.?)?(?:/[a-z0-9._-]+)+|[A-Za-z]:\\.*|[\w./-]+\.(?:json|pem|key|p12|txt|ya?ml)|\w+://.*"  # a place
 )
-URL_PASSWORD = r"://[^/\s:@]*:([^/\s]+)@"
+# Secrets inside a value, whatever its name.
+INNER_SECRETS = r"://[^/\s:@]*:([^/\s]+)@|https?://([^/\s:@]{16,})@|\b[Bb]earer +([\w.~+/=-]{12,})"
+ASSIGNMENT = r"""(?<![\w.-])([\w.-]{1,100})["']?[ \t]*[=:][ \t]*(?:"([^"]{0,9000})"|'([^']{0,9000})'|([^\s"',;]+))"""
+PRIVATE_KEY_START = r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----"
 # Each pattern runs only on text that holds one of its hints: a regular expression is far slower than `in`.
 SECRET_SHAPES: tuple[tuple[tuple[str, ...], str, str], ...] = (
-    (("://",), r"(?i)(https?://)[^/\s\"'<>]{1,2000}@", r"\1***@"),
-    (("://",), r"(://[^/\s:@]{0,200}:)[^/\s]{1,2000}@", r"\1***@"),
+    (("://",), r"(://[^/\s:@?#]{0,200}:)[^/\s]{1,2000}@", r"\1***@"),
+    (("://",), r"(?i)(https?://)[^/\s\"'<>?#,]{1,2000}@", r"\1***@"),
     (("apikey=",), r"(?i)([?&]apiKey=)[^&\s\"']+", r"\1***"),
-    (("bearer ", "basic "), r"(?i)\b((?:bearer|basic) )(?=[\w.~+/-]{0,99}[\d=])[\w.~+/=-]{12,}", r"\1***"),
+    (
+        ("bearer ", "authorization"),
+        r"(?i)\b(bearer |authorization\W{1,4}(?:basic|token) )(?=[\w.~+/-]{0,99}[\d=])[\w.~+/=-]{12,}",
+        r"\1***",
+    ),
     (
         ("sk_", "sk-", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "xox", "npm_"),
-        r"(?<![A-Za-z0-9])(?:sk_(?:ctx|live|test)_[\w-]{8,}|sk-(?=[\w-]{0,99}[\dA-Z])[\w-]{16,}|gh[pousr]_\w{16,}"
-        r"|github_pat_\w{16,}|glpat-[\w-]{16,}|xox[a-z]-[\w-]{10,}|npm_[A-Za-z0-9]{36})",
+        r"(?<![A-Za-z0-9])(?:sk_(?:ctx|live|test)_[\w-]{8,}|(?<!-)sk-(?=[\w-]{0,99}[\dA-Z])[\w-]{16,}"
+        r"|gh[pousr]_\w{16,}|github_pat_\w{16,}|glpat-[\w-]{16,}|xox[a-z]-[\w-]{10,}|npm_[A-Za-z0-9]{36})",
         "***",
     ),
     (
@@ -250,11 +262,12 @@ SECRET_SHAPES: tuple[tuple[tuple[str, ...], str, str], ...] = (
         r"(?<![\w-])(?:AKIA[0-9A-Z]{16}|AIza[\w-]{35}|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]{10,})",
         "***",
     ),
-    (("private key-----",), r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----)[A-Za-z0-9+/=\s\\]{40,}", r"\1***"),
-    (
+    (("private key",), rf"({PRIVATE_KEY_START})[A-Za-z0-9+/=\s\\]{{40,}}", r"\1***"),
+    (  # in quotes, as NAME=value, or long; with a letter and a digit; and not a call or a path of names
         ("key", "token", "passw", "secret"),
-        r"(?i)((?:(?:api|secret|access)[_ -]?key|token|passw(?:or)?d|secret)[\"']? ?[=:] ?[\"']?)"
-        r"(?=[^\s\"',;&(]{0,99}\d)(?=[^\s\"',;&(]{0,99}[a-z])[^\s\"',;&(]{8,}",
+        r"(?i)((?:(?:api|secret|access)[_ -]?key|token|passw(?:or)?d|secret)[\"']?"
+        r"(?:=(?![\"'])| ?[=:] ?[\"']| ?[=:] ?(?=[\w+/=-]{16})))"
+        r"(?=[^\s\"',;&]{0,99}\d)(?=[^\s\"',;&]{0,99}[a-z])(?![\w.]{1,99}\()[^\s\"',;&]{8,}",
         r"\1***",
     ),
 )
@@ -268,20 +281,27 @@ class Secrets:
 
     def add(self, value: str, name: str) -> None:
         """Output is handled line by line, so each line of a longer secret is a secret too."""
-        lines = [line.strip() for line in value.splitlines() if not line.startswith("-----")]
+        lines = [line.strip() for line in value.replace("\\n", "\n").splitlines() if not line.startswith("-----")]
         found = {line: name for line in lines if len(line) >= (8 if len(lines) == 1 else 20)}
         # Longest first, or masking a secret that is part of another would leave the other's rest.
         self.names = dict(sorted({**found, **self.names}.items(), key=lambda item: -len(item[0])))
 
-    def learn(self, variables: Mapping[str, str]) -> None:
-        for name, value in variables.items():
-            values = re.findall(URL_PASSWORD, value) if "://" in value else []
-            if re.search(SECRET_NAME, name) and not re.search(HARMLESS_NAME, name):
-                values.append(value)
+    def learn(self, variables: Iterable[tuple[str, str]]) -> None:
+        for name, value in variables:
+            values = ["".join(groups) for groups in re.findall(INNER_SECRETS, value)]
+            if re.match(r'\s*\{\s*"', value) or re.search(r"=[^=].*;.*=", value):  # JSON, or a connection string
+                self.learn_file(value)
+            elif re.search(SECRET_NAME, name) and not re.search(HARMLESS_NAME, name):
+                values.append(value.strip())
             for secret in values:
-                ordinary = re.fullmatch(r"[A-Z]?[a-z]{1,15}|[A-Z]{1,15}|[\d.]{1,11}", secret)
-                if not ordinary and not (os.path.isabs(secret) and os.path.exists(secret)):
+                if not re.fullmatch(HARMLESS_VALUE, secret) and not (os.path.isabs(secret) and os.path.exists(secret)):
                     self.add(secret, f"the value of {name}")
+
+    def learn_file(self, text: str) -> None:
+        """The assignments of a settings file, be it .env, YAML, JSON or code."""
+        self.learn((name, "".join(value)) for name, *value in re.findall(ASSIGNMENT, text))
+        for key in re.findall(rf"{PRIVATE_KEY_START}([^-]+)", text):
+            self.add(key, "a private key")
 
 
 SECRETS = Secrets()
@@ -462,7 +482,7 @@ class Folder:
         return self.path / name
 
     def exists(self) -> bool:
-        marks = ("state.json", "start.json", "worker.log", "worker.pid")
+        marks = ("state.json", "start.json", "worker.log", "worker.pid", "repo", "repo.new")
         return any(os.path.exists(os.path.join(self.path, mark)) for mark in marks)
 
     def create(self) -> None:
@@ -553,7 +573,7 @@ class Posix:
     def __init__(self) -> None:
         self.children: set[int] = set()  # those that have a thread waiting for them
         self.spawning = threading.Lock()
-        self.adopting = False
+        self.reaping = self.adopting = False  # orphans come to us; and they can only be our own
         self.service_groups: set[int] = set()  # what setup left running
         self.exiting = False  # then nothing more may start, as nobody would end it
         self.libc: Any = None
@@ -569,7 +589,7 @@ class Posix:
     def is_root(self) -> bool:
         return os.geteuid() == 0
 
-    def hostname(self) -> str:
+    def read_hostname(self) -> str:
         return os.uname().nodename
 
     def disk_space(self, path: Path) -> tuple[int, int]:
@@ -591,6 +611,7 @@ class Posix:
             # Process 1, and a shell that exec'ed us, have children that are not ours.
             if self.name == "linux" and os.getpid() != 1 and not self._reap_orphans():
                 self.adopting = self.libc.prctl(36, 1, 0, 0, 0) == 0  # PR_SET_CHILD_SUBREAPER
+        self.reaping = self.adopting or os.getpid() == 1
 
     def release_memory(self) -> None:
         with suppress(AttributeError):  # only glibc holds on to freed memory, and only it has this call
@@ -615,7 +636,7 @@ class Posix:
 
     def wait(self, child: subprocess.Popen[bytes]) -> None:
         # An orphan left a zombie would look alive to a script that waits for it to end.
-        while self.adopting and os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT) and child.poll() is None:
+        while self.reaping and os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT) and child.poll() is None:
             self._reap_orphans()
             time.sleep(0.001)  # or it was another thread's child, which that thread now collects
         child.wait()
@@ -633,7 +654,7 @@ class Posix:
         return False
 
     def _signal(self, target: int, number: int) -> bool:
-        if self.adopting:
+        if self.reaping:
             self._reap_orphans()
         with suppress(ProcessLookupError, PermissionError):
             os.kill(target, number)
@@ -644,15 +665,22 @@ class Posix:
         self._signal(child.pid if leader_only else -child.pid, 15)
 
     def end_group(self, child: subprocess.Popen[bytes], spare_services: bool) -> None:
-        """A service has left the group. With `spare_services` it stays until the last `end_strays`."""
+        """With `spare_services`, what it left running stays until the last `end_strays`."""
         gone = partial(wait_until, lambda: not self._signal(-child.pid, 0), 1.0)
-        if self._signal(-child.pid, 15) and not gone():
+        if not spare_services and self._signal(-child.pid, 15) and not gone():
             self._signal(-child.pid, 9)
         if spare_services and self.adopting and self.may_have_strays():
             self.service_groups |= {row.group for row in self._find_strays("", 0)}
 
+    def is_open_in_service(self, path: Path) -> bool:
+        rows = [row for row in self._processes() if row.group in self.service_groups] if self.service_groups else []
+        links = (link for row in rows for link in Path(f"/proc/{row.pid}/fd").glob("*"))
+        return os.path.realpath(path) in map(os.path.realpath, links)
+
     def kill(self, pid: int) -> None:
-        self._signal(pid, 9)
+        with suppress(OSError):
+            if pid > 0:  # 0 would be our own group
+                os.kill(pid, 9)
 
     def may_have_strays(self) -> bool:
         """While we adopt orphans, each stray of this process is a descendant: no child, no search."""
@@ -669,7 +697,7 @@ class Posix:
             if not [row for row in self._find_strays(tag, mark) if self._signal(row.pid, number)]:
                 break
             wait_until(lambda: not self._find_strays(tag, mark), 1.0)
-        if self.adopting:
+        if self.reaping:
             self._reap_orphans()
 
     def _find_strays(self, tag: str, mark: int) -> set[ProcessRow]:
@@ -743,8 +771,9 @@ class Posix:
             os.write(descriptor, b"!")
             os.close(descriptor)
 
-    def become(self, argv: Sequence[str], stdin: bytes) -> None:
-        """Replace this process, keeping its pid. Returns only on a system that cannot."""
+    def become(self, argv: Sequence[str], stdin: bytes, descriptor: int) -> None:
+        """Replace this process, keeping its pid and one descriptor. Returns only on a system that cannot."""
+        os.set_inheritable(descriptor, True)
         read, write = os.pipe()
         os.write(write, stdin)
         os.dup2(read, 0)
@@ -853,7 +882,7 @@ class Windows(Posix):
     def is_root(self) -> bool:
         return False
 
-    def hostname(self) -> str:
+    def read_hostname(self) -> str:
         import socket
 
         return socket.gethostname()
@@ -925,10 +954,6 @@ class Windows(Posix):
         while mark and self.services:
             self._end_job(self.services.pop())
 
-    def kill(self, pid: int) -> None:
-        with suppress(OSError):
-            os.kill(pid, 9)
-
     def is_node_worker(self, pid: int) -> bool:
         import ctypes
 
@@ -957,7 +982,7 @@ class Windows(Posix):
     def poke(self, folder: Folder) -> None:
         self._call("SetEvent", self._event(folder))
 
-    def become(self, argv: Sequence[str], stdin: bytes) -> None:
+    def become(self, argv: Sequence[str], stdin: bytes, descriptor: int) -> None:
         return
 
     def stop_signals(self) -> list[int]:
@@ -1024,6 +1049,8 @@ class Windows(Posix):
 
 
 SYSTEM = Windows() if os.name == "nt" else Posix()
+# Read once: a laptop's changes with its network, and the hub would take it for another machine.
+hostname = lru_cache(maxsize=1)(SYSTEM.read_hostname)
 
 
 # ==== 10. Cancelling and locks ====
@@ -1315,7 +1342,7 @@ def run(
     except (OSError, ValueError) as error:
         return Ran(NOT_STARTED, b"", redact(f"cannot start {argv[0]}: {error}"))
     child = Child(process, stdin, out or capture, err or Lines(errors.add))
-    deadline = time.monotonic() + timeout
+    deadline, finished = time.monotonic() + timeout, False
     try:
         with cancel.calling(child.changed.set):
             while (left := deadline - time.monotonic()) > 0 and not child.changed.wait(min(left, 1.0)):
@@ -1324,7 +1351,7 @@ def run(
         finished = child.exited
     finally:
         child.stop(leader_only)
-        SYSTEM.end_group(process, spare_services)
+        SYSTEM.end_group(process, spare_services and finished)
         if sweep:
             sweep()
         child.finish(PIPE_GRACE_S if spare_services else END_GRACE_S)
@@ -1333,6 +1360,8 @@ def run(
     if not finished:
         cancel.check()
         return Ran(TIMED_OUT, bytes(captured), f"no answer within {span_text(timeout)}")
+    if process.returncode in (-15, 143):  # a shutdown signals every process, and our own signal may come second
+        cancel.sleep(0.25)
     return Ran(process.returncode, bytes(captured), errors.text())
 
 
@@ -2113,7 +2142,7 @@ class Clone:
         self.common, self.path = Path(lines[0]), Path(lines[-1])
         self.git = Git(self.path)
         self.origin = self.git.run("config", "--get", "remote.origin.url").text
-        SECRETS.learn({"the origin's address": self.origin})
+        SECRETS.learn([("the origin's address", self.origin)])
 
     def need_origin(self) -> None:
         if not self.origin:
@@ -2258,12 +2287,13 @@ class Systemd:
             raise CwError(f"`{' '.join(argv[:3])}` failed: {one_line(ran.why, 300)}", fix)
 
     def definition(self, argv: Sequence[str]) -> bytes:
-        def quoted(word: str) -> str:  # systemd reads C escapes, then expands % and $
+        def escaped(word: str) -> str:  # systemd reads C escapes, then expands % and $
             return json.dumps(word, ensure_ascii=False).replace("%", "%%").replace("$", "$$")
 
-        service = [f"ExecStart={' '.join(map(quoted, argv))}", "Restart=on-failure", "RestartPreventExitStatus=2"]
+        service = [f"ExecStart={' '.join(map(escaped, argv))}", "Restart=on-failure", "RestartPreventExitStatus=2"]
         # With `mixed` only the worker gets the signal, and has time to push its work.
         service += ["RestartSec=3", "KillMode=mixed", "TimeoutStopSec=90"]
+        service.append("OOMPolicy=continue")  # or one test that is killed for memory would stop the agent
         unit = ["[Unit]", f"Description=Cortex worker {self.folder.name}", "StartLimitIntervalSec=0"]
         return encode("\n".join([*unit, "[Service]", *service, "[Install]", "WantedBy=default.target", ""]))
 
@@ -2273,6 +2303,10 @@ class Systemd:
 
     def start(self) -> None:
         self._do("systemctl", "--user", "restart", self.file.name)
+
+    def cancel_restart(self) -> None:
+        """For an agent that has crashed, and that the manager is about to start again."""
+        self._do("systemctl", "--user", "stop", self.file.name, must=False)
 
     def disable(self) -> None:
         self._do("systemctl", "--user", "disable", "--now", self.file.name, must=False)
@@ -2297,10 +2331,14 @@ class Launchd(Systemd):
 
     def enable(self) -> None:
         self.disable()
-        self._do("launchctl", "bootstrap", f"gui/{os.getuid()}", str(self.file))
+        wait_until(lambda: run(["launchctl", "print", f"gui/{os.getuid()}/{self.name}"], 10).code, 10)
 
     def start(self) -> None:
+        self._do("launchctl", "bootstrap", f"gui/{os.getuid()}", str(self.file), must=False)
         self._do("launchctl", "kickstart", f"gui/{os.getuid()}/{self.name}")
+
+    def cancel_restart(self) -> None:
+        self.disable()  # until the next login or `start`
 
     def disable(self) -> None:
         self._do("launchctl", "bootout", f"gui/{os.getuid()}/{self.name}", must=False)
@@ -2327,7 +2365,7 @@ class TaskScheduler(Systemd):
             f"<Triggers><LogonTrigger><UserId>{user}</UserId></LogonTrigger></Triggers>"
             "<Settings><DisallowStartIfOnBatteries>false</DisallowStartIfOnBatteries>"
             "<StopIfGoingOnBatteries>false</StopIfGoingOnBatteries><ExecutionTimeLimit>PT0S</ExecutionTimeLimit>"
-            "<MultipleInstancesPolicy>Queue</MultipleInstancesPolicy></Settings><Actions><Exec>"
+            "<MultipleInstancesPolicy>Queue</MultipleInstancesPolicy><Priority>4</Priority></Settings><Actions><Exec>"
             f"<Command>{escape(windowless if os.path.exists(windowless) else argv[0])}</Command>"
             f"<Arguments>{escape(subprocess.list2cmdline(argv[1:]))}</Arguments></Exec></Actions></Task>"
         ).encode("utf-16")
@@ -2337,6 +2375,9 @@ class TaskScheduler(Systemd):
 
     def start(self) -> None:
         self._do("schtasks", "/Run", "/TN", self.name)
+
+    def cancel_restart(self) -> None:
+        self._do("schtasks", "/End", "/TN", self.name, must=False)
 
     def disable(self) -> None:
         self._do("schtasks", "/Delete", "/TN", self.name, "/F", must=False)
@@ -2521,6 +2562,9 @@ class Outcome:
 # ==== 19. History ====
 
 
+CRASHED = "cw was killed, or the machine went down"
+
+
 class Past(NamedTuple):
     """What this machine remembers of a task's earlier attempts."""
 
@@ -2529,6 +2573,7 @@ class Past(NamedTuple):
     usage: Usage = Usage()
     bounces: int = 0
     resting_until: float = 0.0
+    crashes: int = 0
 
 
 def record_attempt(folder: Folder, outcome: Outcome) -> None:
@@ -2563,6 +2608,7 @@ def recall(folder: Folder, task: Task) -> Past:
             past.usage.plus(Usage.from_json(as_dict(record.get("usage")))),
             0 if judged else past.bounces + (record["agent"] == folder.name and memory.get("bounced") is True),
             as_number(memory.get("resetAt")) if record.get("engine") == task.engine else 0,
+            past.crashes + 1 if record.get("error") == CRASHED else 0,
         )
     return past
 
@@ -2651,9 +2697,12 @@ def parse_profile(data: bytes) -> Profile:
     return Profile(**values)
 
 
-def load_profile(root: Path) -> Profile:
+def load_profile(root: Path, committed: bytes | None = None) -> Profile:
+    """The profile in a folder, or else from its text in a commit."""
     try:
-        data = read_bytes(root / PROFILE_PATH, PROFILE_LIMIT)
+        if committed and len(committed) > PROFILE_LIMIT:
+            raise ValueError(f"it is larger than the limit of {size_text(PROFILE_LIMIT)}")
+        data = read_bytes(root / PROFILE_PATH, PROFILE_LIMIT) if committed is None else committed
         return Profile() if data is None else parse_profile(data)
     except ValueError as error:
         raise CwError(f"{PROFILE_PATH}: {error}", "correct that file, then commit and push it") from None
@@ -2734,27 +2783,29 @@ def is_plain_install(command: str) -> bool:
     return all(re.fullmatch(PLAIN_INSTALL, part) for part in command.split(" && "))
 
 
+def lockfile_text(root: Path) -> str:
+    return "".join(peek(root / kind.file, CONFIG_LIMIT) for kind in kinds_of(root))
+
+
 def local_dependencies(root: Path) -> list[str]:
     """Folders whose content an install copies or builds."""
-    lockfiles = "".join(peek(root / kind.file, CONFIG_LIMIT) for kind in kinds_of(root))
-    found = re.findall(r"""(?:file:|portal:|directory = "|path = ")(?:\./)?([\w.@][^"'\s,:#)]*)""", lockfiles)
-    return sorted(set(found))
+    pattern = r"""(?:file:|portal:|directory = "|path = ")(?:\./)?([\w.@][^"'\s,:#)]*)"""
+    return sorted(set(re.findall(pattern, lockfile_text(root))))
 
 
-def refresh_command(root: Path, command: str) -> str:
+def refresh_command(root: Path, command: str, cancel: Cancel) -> str:
     """What brings a kept install up to date with a tree that differs in other files than its inputs."""
     steps = []
-    for part in command.split(" && "):
+    for part in command.split(" && ") if is_plain_install(command) else ():
         if not part.startswith("npm ci"):
             steps.append(part)  # the others are incremental; `npm ci` would start by deleting everything
-        elif "--ignore-scripts" not in part:
-            lockfile = "".join(peek(root / kind.file, CONFIG_LIMIT) for kind in kinds_of(root))
-            if re.search(r'"(?:hasInstallScript|link)": *true|"lockfileVersion": *1\b', lockfile):
-                steps.append("npm rebuild")
-            with suppress(ValueError):
-                scripts = as_dict(as_dict(read_json(root / "package.json")).get("scripts"))
-                if not re.search(r"(?m)^\s*ignore-scripts\s*=\s*true", peek(root / ".npmrc")):
-                    steps += [f"npm run {name} --ignore-scripts" for name in NPM_ROOT_SCRIPTS if name in scripts]
+            continue
+        scripts = as_dict(as_dict(read_json(root / "package.json")).get("scripts"))
+        builds = re.search(r'"(?:hasInstallScript|link)": *true|"lockfileVersion": *1\b', lockfile_text(root))
+        again = ["npm rebuild"] * bool(builds)
+        again += [f"npm run {name} --ignore-scripts" for name in NPM_ROOT_SCRIPTS if name in scripts]
+        ask = ["npm", "config", "get", "ignore-scripts", *part.split()[2:]]
+        steps += again if again and run(ask, PROBE_TIMEOUT_S, cwd=root, cancel=cancel).text != "true" else []
     return " && ".join(steps)
 
 
@@ -2765,6 +2816,8 @@ HARMLESS_GIT_FILES = (
     r"HEAD|ORIG_HEAD|FETCH_HEAD|AUTO_MERGE|COMMIT_EDITMSG|commondir|gitdir|index|logs|refs|reftable"
     r"|config\.worktree|sharedindex\..*|cw-.*"
 )
+# uv builds a project again only if one of these is newer than its last build, whose output recycling deletes.
+BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 CHECKOUT_CONFIG = r"core\.(?!hookspath)|filter\.|lfs\.(?!repositoryformat|http)|attr\.|index\."
 
 
@@ -2792,8 +2845,9 @@ class Worktree:
         self.config_stamp: list[int] = []
         self.clean = False
         self.record: Json = {}
+        self.record_file = self.path.with_name(f".{self.path.name}.json")
         with suppress(ValueError):
-            self.record = as_dict(read_json(folder / "worktree.json"))
+            self.record = as_dict(read_json(self.record_file))
 
     @property
     def admin(self) -> Path:
@@ -2867,7 +2921,8 @@ class Worktree:
     def _remove_traces(self) -> None:
         admin, since = self.admin, self.record.get("clock")
         odd = [name for name in os.listdir(admin) if not re.fullmatch(HARMLESS_GIT_FILES, name)]
-        private_refs = any(files for _, _, files in os.walk(admin / "refs"))
+        private = ("refs/worktree", "refs/bisect", "refs/rewritten")
+        private_refs = (admin / "refs").exists() and self.git("for-each-ref", *private)
         if odd or private_refs or not isinstance(since, int) or since > self._clock():
             raise GitError("the worktree is in doubt")
         file_mode, folder_mode = self._modes()
@@ -2879,7 +2934,7 @@ class Worktree:
                 os.chmod(folder, folder_mode)
             for entry in list(os.scandir(folder)):
                 info = entry.stat(follow_symlinks=False)
-                untouched = info.st_ctime_ns < since and info.st_mtime_ns < since
+                untouched = info.st_ctime_ns < since and info.st_mtime_ns < since and entry.name not in BUILD_FILES
                 if untouched and (info.st_mode in usual or stat.S_ISLNK(info.st_mode)):
                     continue
                 if is_real_folder(info) and entry.name != ".git":
@@ -2887,6 +2942,8 @@ class Worktree:
                 elif entry.path != pointer:
                     remove_tree(entry.path)
         remove_tree(admin / "logs")
+        if (admin / "reftable").exists():
+            self.git("reflog", "expire", "--expire=all", "HEAD")
         self._copy_index("cw-index", "index")  # flags such as skip-worktree go with the used one
         self.git("clean", "-ffdxq")
 
@@ -2910,10 +2967,10 @@ class Worktree:
             except (OSError, GitError):
                 self.discard()
                 self._create(commit, branch)
-            if not keep_setup or not self.record:
+            if not keep_setup or "clock" not in self.record:
                 self._copy_index("index", "cw-index")
                 self.record.update(clock=self._clock(), commit=commit, rules=self.rules)
-            self._save_record()
+            self.save_record()
         except (OSError, GitError) as error:
             fix = f"make sure that {self.path.parent} can be written and its disk has room"
             raise Sick(f"cannot make the worktree: {explain(error)}", fix) from None
@@ -2942,36 +2999,47 @@ class Worktree:
 
     def _switch(self, commit: str, branch: str) -> None:
         self.git("-c", "checkout.workers=0", "checkout", "--quiet", "--force", "--detach", commit, "--")
-        self.attach(commit, branch)
-
-    def attach(self, commit: str, branch: str) -> None:
-        """Put HEAD on a new branch. Where git cannot make that branch, the work goes on detached."""
+        # Where git cannot make the branch, the work goes on detached.
         if branch and not self.git.run("checkout", "--quiet", "--no-track", "-b", branch).code:
-            self.borrow_ref(f"refs/heads/{branch}")
+            self.borrowed[f"refs/heads/{branch}"] = commit
+
+    def sweep_idle(self) -> None:
+        """Files may have been dropped in while it lay idle, if only by a file manager."""
+        self.git.run("clean", "-ffdq")
+
+    @property
+    def borrowed(self) -> dict[str, str]:
+        """Refs that exist only for a task, for `release` to delete. A branch has the commit it began at."""
+        refs: dict[str, str] = self.record.setdefault("borrowed", {})
+        return refs
 
     @property
     def branch(self) -> str:
         """The local branch that we made for the task, if any."""
-        heads = [ref for ref in as_list(self.record.get("borrowed")) if ref.startswith("refs/heads/")]
-        return str(heads[-1]).removeprefix("refs/heads/") if heads else ""
+        return next((ref.removeprefix("refs/heads/") for ref, start in self.borrowed.items() if start), "")
 
-    def borrow_ref(self, ref: str) -> None:
-        """Note a ref that exists only for this task, for `release` to delete."""
-        self.record["borrowed"] = list(dict.fromkeys([*as_list(self.record.get("borrowed")), ref]))
-
-    def _save_record(self) -> None:
-        with open_private(self.folder / "worktree.json", "w") as file:  # if it is torn, the worktree is made anew
+    def save_record(self) -> None:
+        make_private_folder(self.path.parent)
+        with open_private(self.record_file, "w") as file:  # if it is torn, the worktree is made anew
             json.dump(self.record, file)
 
     def release(self) -> None:
         """Hold no branch, and leave the clone without the refs that the last task needed."""
-        borrowed = as_list(self.record.get("borrowed"))
-        if borrowed:
-            self.git.run("update-ref", "--no-deref", "HEAD", "HEAD")
-            listing = self.remote_git("for-each-ref", "--format=%(refname) %(worktreepath)", *borrowed)
-            self.remote_git.delete_refs(line.strip() for line in listing.split("\n") if line.strip() in borrowed)
-            del self.record["borrowed"]
-            self._save_record()
+        if not self.borrowed:
+            return
+        listing = self.remote_git("for-each-ref", "--format=%(refname) %(objectname) %(worktreepath) .", *self.borrowed)
+        ours = []
+        for ref, commit, place in (line[:-2].split(" ", 2) for line in listing.splitlines()):
+            # After a crash the user may have taken the branch over.
+            if ref in self.borrowed and (
+                is_inside(Path(place), self.path) if place else self.borrowed[ref] in ("", commit)
+            ):
+                ours.append(ref)
+        self.git.run("update-ref", "--no-deref", "HEAD", "HEAD")
+        with suppress(GitError):  # a lock that a crash left on one must not fail every later task
+            self.remote_git.delete_refs(ours)
+        self.borrowed.clear()
+        self.save_record()
 
     def run_checkout_hook(self, commit: str, cancel: Cancel) -> bool:
         """Run post-checkout as for a new worktree. It comes last, or recycling would clean its output away."""
@@ -2987,8 +3055,8 @@ class Worktree:
 
     def discard(self) -> None:
         """Never through `git worktree prune`, which would drop the user's entries too."""
-        self.record = {"borrowed": self.record["borrowed"]} if "borrowed" in self.record else {}
-        remove_tree(self.folder / "worktree.json")
+        self.record = {"borrowed": self.borrowed}
+        remove_tree(self.record_file)
         remove_tree(self.path)
         pointer = os.path.normcase(os.path.join(os.path.realpath(self.path), ".git"))
         with self.clone.lock("worktrees").holding(Cancel()):
@@ -3004,7 +3072,7 @@ class Worktree:
         os.rename(self.path, target)
         self.remote_git.run("worktree", "repair", str(target))
         self.record = {}  # the task's branch stays too: it may hold the engine's commits
-        remove_tree(self.folder / "worktree.json")
+        remove_tree(self.record_file)
         return target
 
 
@@ -3082,6 +3150,7 @@ class Leftovers(NamedTuple):
     untracked: Mapping[str, list[int]] = {}  # with their stamps: one that the engine changes is its work
     ignored: Sequence[str] = ()  # these stay out even if the engine changes .gitignore
     submodules: Mapping[str, str] = {}
+    copied: Sequence[str] = ()  # from the user's clone
 
     def is_ignored(self, path: str) -> bool:
         folders = (path[: slash.end()] for slash in re.finditer("/", path))
@@ -3089,7 +3158,8 @@ class Leftovers(NamedTuple):
 
     def covers(self, root: Path, path: str) -> bool:
         if path in self.untracked:
-            return path.endswith("/") or self.untracked[path] == file_stamp(root / path)
+            unchanged = path.endswith("/") or self.untracked[path] == file_stamp(root / path)
+            return unchanged or SYSTEM.is_open_in_service(root / path)  # a server's log grows by itself
         return self.is_ignored(path)
 
 
@@ -3152,7 +3222,7 @@ def note_leftovers(tree: Worktree, copied: Sequence[str]) -> Leftovers:
     if tree.git.changed_paths(status.head, tracked):
         tree.git("reset", "--quiet", "--", ".")  # the engine should not find setup's edits staged
     stamps = {path: file_stamp(tree.path / path) for path in status.untracked if path not in copied}
-    return Leftovers(tracked, stamps, [*status.ignored, *copied], submodule_states(tree))
+    return Leftovers(tracked, stamps, [*status.ignored, *copied], submodule_states(tree), copied)
 
 
 def reveal_index(tree: Worktree, leftovers: Leftovers, start: str) -> None:
@@ -3168,6 +3238,15 @@ def reveal_index(tree: Worktree, leftovers: Leftovers, start: str) -> None:
         stage(tree, [], [path for path in added if leftovers.covers(tree.path, path)])
 
 
+def is_as_checked_out(tree: Worktree, path: str) -> bool:
+    """git calls an untouched file changed if its line endings break the repository's own rules."""
+    if max(file_stamp(tree.path / path)[:2], default=math.inf) > tree.record.get("clock", 0):
+        return False
+    if tree.git.run("diff-files", "--summary", "--", f":(literal){path}").text:  # its mode has changed
+        return False
+    return tree.git.run("hash-object", "--no-filters", "--", path).text == tree.git.resolve(f":0:{path}")
+
+
 def snapshot(tree: Worktree, leftovers: Leftovers) -> tuple[str, Status]:
     """Write the worktree's files, less setup's untracked ones, as a tree."""
     status = read_status(tree)
@@ -3179,7 +3258,7 @@ def snapshot(tree: Worktree, leftovers: Leftovers) -> tuple[str, Status]:
     for path, state in submodule_states(tree).items():
         if state and state != leftovers.submodules.get(path):
             raise Unsavable(f"the engine changed files in the submodule {path}, which a commit here cannot hold")
-    stage(tree, status.changed + new, status.deleted)
+    stage(tree, [path for path in status.changed if not is_as_checked_out(tree, path)] + new, status.deleted)
     return tree.git("write-tree"), status
 
 
@@ -3248,10 +3327,11 @@ class Tips(NamedTuple):
     refs: Mapping[str, str]
 
 
-def fetch(git: Git, cancel: Cancel, *branches: str) -> None:
+def fetch(git: Git, cancel: Cancel, *branches: str, deepen: bool = False) -> None:
     """Fetch these branches only. As a pattern, one that does not exist is no error."""
     refspecs = [f"+refs/heads/{name}:refs/remotes/origin/{name}" for name in branches]
-    options = ("--quiet", "--prune", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules")
+    options = ["--quiet", "--prune", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules"]
+    options += ["--refmap=", *["--unshallow"] * deepen]  # the clone's own refspecs might move a local branch
     for wait in (*FETCH_WAITS_S, 0):
         ran = git.run("fetch", *options, "origin", *refspecs, cancel=cancel)
         if not ran.code:
@@ -3304,6 +3384,8 @@ def find_tips(tree: Worktree, task: Task, push: bool, cancel: Cancel) -> Tips:
 
     branch = spare if tip_of(spare) or (not push and f"refs/heads/{task.branch}" in refs) else task.branch
     remote = tip_of(branch) or tip_of(task.branch)
+    if remote and (tree.clone.common / "shallow").exists() and git.run("merge-base", base, remote).code:
+        fetch(git, cancel, task.base, f"{task.branch}*", deepen=True)
     own, foreign, has_work = authorship(git, task, base, remote) if remote else (False, False, False)
     named_by_hub = task.branch.endswith(f"/{task.ref_key}-{slug(task.title, spell_out=False)}") if foreign else False
     if named_by_hub and not own and branch != spare:
@@ -3324,16 +3406,16 @@ class Start(NamedTuple):
     """What the task's commit will be made from."""
 
     parents: Sequence[str]
-    tree: str  # a tree, or a commit that stands for its tree
-    pending: bool = False  # the tree holds a draft or a conflicted merge, which no parent has
+    head: str  # the commit that the engine finds checked out
+    pending: bool = False  # that commit is scaffolding, with a draft or a conflicted merge in it
     conflicts: Sequence[str] = ()
 
 
-def merge(tree: Worktree, commit: str) -> list[str]:
+def merge(tree: Worktree, commit: str, *how: str) -> list[str]:
     """Merge into HEAD. Conflicts are committed as they are, markers and all, and their files returned."""
     env, message = tree.identity(), f"Merge {commit[:12]}"
     options = ("--quiet", "--ff", "--commit", "--no-squash", "--no-verify-signatures", "--no-autostash")
-    ran = tree.git.run("merge", *options, "-m", message, commit, env=env)
+    ran = tree.git.run("merge", *options, *how, "-m", message, commit, env=env)
     conflicts = tree.git.paths("diff", "-z", "--name-only", "--diff-filter=U") if ran.code else []
     if ran.code and not conflicts:
         raise GitError(f"cannot merge {commit[:12]} into the task's branch: {ran.why}")
@@ -3370,17 +3452,14 @@ def unite(tree: Worktree, tips: Tips, commits: Sequence[str]) -> Start:
     if not pending:
         return Start(parents, parents[0])
     needed = tree.git("merge-base", "--independent", *parents).split()
-    parents, files = [c for c in dict.fromkeys(parents) if c in needed], tree.git("rev-parse", "HEAD^{tree}")
-    tree.git("reset", "--quiet", "--soft", parents[0])
-    return Start(parents, files, True, sorted({*conflicts, *marked_files(tree.git, parents, files)}))
+    parents, head = [commit for commit in dict.fromkeys(parents) if commit in needed], tree.git("rev-parse", "HEAD")
+    return Start(parents, head, True, sorted({*conflicts, *marked_files(tree.git, parents, head)}))
 
 
 def marked_files(git: Git, parents: Sequence[str], files: str) -> list[str]:
-    """The files of a merge that hold conflict markers of ours which no parent has."""
-    if len(parents) < 2:
-        return []
+    """The files that hold conflict markers of ours which no parent has."""
     pattern = "-G^(<{7,} HEAD|>{7,} [0-9a-f]{40})"
-    return sorted(set.intersection(*(set(git.changed_paths(parent, files, pattern)) for parent in parents)))
+    return sorted(set.intersection(*(set(git.changed_paths(parent, files, "--text", pattern)) for parent in parents)))
 
 
 # ==== 26. The change ====
@@ -3397,12 +3476,14 @@ class Change:
         self.review_round = len(task.reviews)
         self.start, self.leftovers = start, leftovers
         self.in_turn = True  # while true the files are the truth; after a snapshot, `work` is
-        self.files = self.work = start.tree  # the last snapshot, with and without setup's edits
+        self.files = self.work = start.head  # the last snapshot, with and without setup's edits
         self.replaces: list[str] = []  # kept refs whose content this includes
         self.conversation, self.usage = Conversation(), Usage()
         self.notes: list[str] = []
         self.index_stamp: list[int] = []
         self.edited: list[str] = []
+        self.stashes: dict[str, str] = {}  # the clone's, by commit
+        self.engine_commits: set[str] = set()
 
     def to_json(self) -> Json:
         task = {name: getattr(self.task, name) for name in ("id", "key", "branch", "base", "attempt", "engine")}
@@ -3415,6 +3496,7 @@ class Change:
             "leftovers": self.leftovers._asdict(),
             "snapshot": self.work,
             "replaces": self.replaces,
+            "stashes": self.stashes,
             "conversation": self.conversation.to_json(),
             "usage": self.usage.to_json(),
         }
@@ -3422,7 +3504,10 @@ class Change:
     @staticmethod
     def check_json(data: Json) -> None:
         """Raises LookupError or TypeError for an entry that `from_json` could not use."""
-        needed = [data[name] for name in ("round", "push", "phase", "snapshot", "replaces", "conversation", "usage")]
+        needed = [
+            data[name]
+            for name in ("round", "push", "phase", "snapshot", "replaces", "stashes", "conversation", "usage")
+        ]
         if None in (*needed, Task(**data["task"]), Start(**data["start"]).parents[0], Leftovers(**data["leftovers"])):
             raise TypeError("a field is null")
 
@@ -3433,7 +3518,7 @@ class Change:
         )
         change.review_round, change.in_turn = data["round"], data["phase"] == "engine"
         change.files, change.work, change.replaces = "", data["snapshot"], data["replaces"]
-        change.conversation = Conversation.from_json(data["conversation"])
+        change.conversation, change.stashes = Conversation.from_json(data["conversation"]), data["stashes"]
         change.usage = Usage.from_json(data["usage"])
         return change
 
@@ -3450,11 +3535,14 @@ class Change:
 
     def end_turn(self) -> None:
         """Snapshot. Whatever the engine did with commits, branches and the index, its files count."""
-        tree, start = self.tree, self.start.tree
+        tree, start = self.tree, self.start.head
         take_back_file(tree)
         for lock in ("index.lock", "HEAD.lock"):  # whoever held them has been ended
             (tree.admin / lock).unlink(missing_ok=True)
-        if self.index_stamp != file_stamp(tree.admin / "index"):
+        used_git = self.index_stamp != file_stamp(tree.admin / "index")
+        if used_git or self.stashes:
+            self._keep_stashes()
+        if used_git:
             reveal_index(tree, self.leftovers, start)
         self.files, status = snapshot(tree, self.leftovers)
         self.work = self.files
@@ -3463,44 +3551,64 @@ class Change:
             if mixed:
                 self.note(f"Setup and the engine both changed {', '.join(mixed)}; the commit has both edits.")
         self.edited = self.git.changed_paths(start, self.work)
-        self._rescue_side_branches(status)
-        self._return_to_start(status)
+        if used_git:
+            staged = [path for path in self.edited if os.path.lexists(tree.path / path / ".git")]
+            if nested := sorted(set(staged) - set(submodule_states(tree))):
+                raise Unsavable(f"the engine made a git repository inside the worktree: {nested[0]}/")
+            self._rescue_side_commits(status)
+        self._move_head(self.start.head, status)
         self.in_turn = False
 
     def note(self, text: str) -> None:
         self.notes += [] if text in self.notes else [text]
 
-    def _rescue_side_branches(self, status: Status) -> None:
-        """An engine may commit on one branch and end on another, where its files show nothing of it."""
-        log = peek(self.tree.admin / "logs" / "HEAD", CONFIG_LIMIT)
-        made = set(re.findall(r"(?m)^\w+ (\w+) [^\t]*\tcommit(?:| \(amend\)):", log))
-        tips = self.git("for-each-ref", "--format=%(objectname)", "refs/heads").split() if made else []
-        for commit in made.intersection(tips):
-            if self.git.is_ancestor(commit, status.head):
+    def list_stashes(self) -> dict[str, str]:
+        listing = self.git.run("log", "-g", "--format=%H %s", "refs/stash", "--").text
+        return dict(line.partition(" ")[::2] for line in listing.splitlines())
+
+    def _keep_stashes(self) -> None:
+        """The stash is shared with the user: the engine may have hidden its work there, or taken theirs."""
+        before, self.stashes = self.stashes, self.list_stashes()
+        here = rf"(?:WIP on|On) (?:{re.escape(self.tree.branch)}|\(no branch\)):"
+        made = [tip for tip, subject in self.stashes.items() if tip not in before and re.match(here, subject)]
+        for tip in [*made, *(before.keys() - self.stashes.keys())]:
+            kept = keep(self.tree, self.task.id, "aside", self.name, tip)
+            self.note(f"A stash was {'made' if tip in made else 'removed'} during the task; a copy is {kept.where}.")
+
+    def _rescue_side_commits(self, status: Status) -> None:
+        """An engine may commit and then check something else out, where its files show nothing of that."""
+        moves = [
+            line.partition(" ") for line in self.git.run("log", "-g", "--format=%H %gs", "HEAD", "--").text.split("\n")
+        ]
+        made = {commit for commit, _, what in moves if what.startswith("commit")} - {self.start.head}
+        made, self.engine_commits = made - self.engine_commits, self.engine_commits | made
+        left = [commit for (_, _, what), (commit, _, _) in zip(moves, moves[1:]) if what.startswith("checkout:")]
+        for commit in dict.fromkeys(left):
+            if commit not in made or self.git.is_ancestor(commit, status.head):
                 continue
-            if self.edited or not self.git.is_ancestor(self.start.parents[0], commit):
+            if self.edited or not self.git.is_ancestor(self.start.head, commit):
                 kept = keep(self.tree, self.task.id, "aside", self.name, commit)
                 self.note(f"The engine left a commit on another branch; it is kept as {kept.where}.")
             else:
                 self.git("read-tree", "--reset", "-u", commit)
-                self.index_stamp = []
-                (self.tree.admin / "logs" / "HEAD").unlink()
                 self.end_turn()
 
-    def _return_to_start(self, status: Status) -> None:
-        parent, branch = self.start.parents[0], self.tree.branch
+    def _move_head(self, commit: str, status: Status | None = None) -> None:
+        """Put HEAD and our branch on a commit, unless the status shows them there. No file changes."""
+        branch = self.tree.branch
         for name in ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD"):
             (self.tree.admin / name).unlink(missing_ok=True)
-        if (status.head, status.branch) != (parent, branch):
-            self.git("update-ref", "--no-deref", "HEAD", parent)
-            if branch and not self.git.run("branch", "--force", "--no-track", branch, parent).code:
+        if not status or (status.head, status.branch) != (commit, branch):
+            self.git("update-ref", "--no-deref", "HEAD", commit)
+            if branch and not self.git.run("branch", "--force", "--no-track", branch, commit).code:
                 self.git("symbolic-ref", "HEAD", f"refs/heads/{branch}")
 
     def pin(self) -> None:
         """Keep the snapshot from a `git gc` that the tests may run."""
-        ref = f"{ref_space(self.tree.folder).replace('/kept/', '/snapshot/')}"
+        ref = ref_space(self.tree.folder).replace("/kept/", "/snapshot/")
+        self.tree.borrowed[ref] = ""
+        self.tree.save_record()
         self.git("update-ref", ref, self.work)
-        self.tree.borrow_ref(ref)
 
     def restore(self, files: str) -> None:
         """Put the worktree back to a snapshot, without what the tests have made or changed."""
@@ -3510,12 +3618,12 @@ class Change:
         for path in status.untracked:
             if path not in known and not self.leftovers.is_ignored(path):
                 remove_tree(self.tree.path / path.rstrip("/"))
-        stamps = {path: file_stamp(self.tree.path / path) for path in known}
+        stamps = {path: file_stamp(self.tree.path / path) for path in status.untracked if path in known}
         self.leftovers, self.files = self.leftovers._replace(untracked=stamps), files
-        self._return_to_start(status)
+        self._move_head(self.start.head, status)
 
     def markers(self) -> list[str]:
-        return marked_files(self.git, self.start.parents, self.work)
+        return marked_files(self.tree.remote_git, self.start.parents, self.work) if self.start.pending else []
 
     def _message(self, unfinished: str) -> bytes:
         subject = defuse(f"WIP {self.task.label}: {unfinished}") if unfinished else self.task.subject
@@ -3540,6 +3648,8 @@ class Change:
         if self.files != self.work:
             self.restore(self.work)
         self.files = ""  # hooks may change them
+        if self.start.pending:
+            self._move_head(self.start.parents[0])
         if others := self.start.parents[1:]:
             (self.tree.admin / "MERGE_HEAD").write_bytes(encode("".join(f"{other}\n" for other in others)))
         command = ("commit", "--quiet", "--allow-empty", "--cleanup=whitespace", "--file=-")
@@ -3610,8 +3720,10 @@ def check_for_secrets(git: Git, commit: str, base: str, published: Sequence[str]
 def push(tree: Worktree, commit: str, branch: str, cancel: Cancel) -> Ran:
     """Never forced. It runs in the worktree if there is one, where a pre-push hook expects to be."""
     git = tree.git if (tree.path / ".git").is_file() else tree.remote_git
-    options = ("--no-follow-tags", "--recurse-submodules=no")
-    ran = git.run("push", *options, "origin", f"{commit}:refs/heads/{branch}", hooks=True, cancel=cancel)
+    options, origin = ["--no-follow-tags", "--recurse-submodules=no"], tree.clone.origin
+    relative = origin.startswith(".") and "remote.origin.pushurl" not in tree.config  # to the clone, not to here
+    where = ["-c", f"remote.origin.pushurl={tree.clone.path / origin}"] if relative else []
+    ran = git.run(*where, "push", *options, "origin", f"{commit}:refs/heads/{branch}", hooks=True, cancel=cancel)
     return ran._replace(err=f"{redact(ran.text)}\n{ran.err}".strip())  # a pre-push hook prints to stdout
 
 
@@ -3639,7 +3751,7 @@ def save_locally(change: Change, unfinished: str, cancel: Cancel, known_bad: boo
             change.note("The worktree was deleted during the engine's turn; its last edits went with it.")
         elif change.in_turn:
             change.end_turn()
-        change.edited = tree.remote_git.changed_paths(change.start.tree, change.work)
+        change.edited = tree.remote_git.changed_paths(change.start.head, change.work)
         if not change.edited:  # what it started from is still where it was
             return None
         kind, commit = "draft", ""
@@ -3679,7 +3791,7 @@ def create_local_branch(tree: Worktree, commit: str, branch: str) -> str:
 # ==== 28. Transcript ====
 
 PREFIXES = {"text": "", "thinking": "(thinking) ", "tool": "→ ", "error": "✗ ", "info": "• "}
-LOCAL_PREFIXES = {"result": "← ", "stderr": "stderr: ", "output": ""}  # these never go to the hub
+ALL_PREFIXES = {**PREFIXES, "result": "← ", "stderr": "stderr: ", "output": ""}  # the others never go to the hub
 ITEM_LIMIT = 8000
 
 
@@ -3704,6 +3816,7 @@ class Transcript:
         self.news: deque[str] = deque(maxlen=40)
         self.flushed_at = self.active_at = time.monotonic()
         self.doing = ""
+        self.in_key = False
 
     def add(self, kind: str, text: str) -> None:
         with self.lock:
@@ -3729,13 +3842,16 @@ class Transcript:
             self.taken, self.pending_size = self.taken + self.pending_size, 0
             clock = time.strftime("%H:%M:%S ")
             lines = [f"{clock}[{self.skipped} entries skipped: too much output]"] if self.skipped else []
+            shown = []
             for kind, text in items:
+                if self.in_key or "PRIVATE KEY" in text:
+                    text = self._mask_key(text)
                 if len(text) > ITEM_LIMIT and kind != "output":
                     text = shorten(redact(text), ITEM_LIMIT)
-                prefix = PREFIXES[kind] if kind in PREFIXES else LOCAL_PREFIXES[kind]
-                lines.append(clock + prefix + text.rstrip().replace("\n", "\n         "))
+                if kind in PREFIXES:
+                    shown.append((kind, text))
+                lines.append(clock + ALL_PREFIXES[kind] + text.rstrip().replace("\n", "\n         "))
             self.write(redact("\n".join(lines)))
-            shown = [item for item in items if item[0] in PREFIXES]
             self.dropped += self.skipped + max(0, len(self.news) + len(shown) - 40)
             self.news += (PREFIXES[kind] + text for kind, text in shown[-40:])
             self.skipped, self.flushed_at = 0, time.monotonic()
@@ -3744,6 +3860,16 @@ class Transcript:
                 self.doing = acts[-1]
         if shown and self.on_news:
             self.on_news()
+
+    def _mask_key(self, text: str) -> str:
+        """A private key may come a line at a time, and its lines alone have no shape to know them by."""
+        lines = text.split("\n")
+        for number, line in enumerate(lines):
+            if self.in_key and re.fullmatch(r"[\w+/=\s]{4,}", line):
+                lines[number] = "***"
+            elif line.strip():
+                self.in_key = bool(re.search(rf"{PRIVATE_KEY_START}\s*$", line))
+        return "\n".join(lines)
 
     def write(self, text: str) -> None:
         if self.echo:
@@ -3855,8 +3981,7 @@ def copy_files(tree: Worktree, profile: Profile) -> list[str]:
             target.parent.mkdir(parents=True, exist_ok=True)
             write_atomic(target, source.read_bytes(), stat.S_IMODE(source.stat().st_mode))
             copied.append(name)
-            assignment = r"""(?m)^\s*(?:export +)?["']?([\w./:-]+)["']? *[=:] *["']?([^\s"']+)"""
-            SECRETS.learn({f"{key}": value for key, value in re.findall(assignment, peek(source))})
+            SECRETS.learn_file(peek(source))
     return copied
 
 
@@ -3894,6 +4019,7 @@ class Ahead:
         self.tip = ""  # where the idle worktree is
         self.plan: Ahead.Plan | None = None
         self.leftovers: Leftovers | None = None  # set once the plan has been carried out
+        self.refresh = ""  # the command that brings that install up to date
         self.in_setup = False
 
     def begin(self, base: str, done: Callable[[Exception | None], None]) -> None:
@@ -3953,6 +4079,7 @@ class Ahead:
             tree.owner.end_all()
         if failure:
             raise CwError(f"setup failed ({failure}): {last_lines(output, 5, 500)}")
+        self.refresh = refresh_command(tree.path, command, cancel)
         self.leftovers = note_leftovers(tree, copied)
 
     def _circumstances(self, command: str, profile: Profile) -> str:
@@ -3970,9 +4097,14 @@ class Ahead:
         if self.thread:
             self.thread.join()
 
-    def stop_unless_in_setup(self) -> None:
-        if not self.in_setup:
-            self.stop()
+    def make_way(self) -> None:
+        """For a task that has arrived: get on with what it needs in any case, while it fetches."""
+        if self.running:
+            return
+        if not self.leftovers and not self.tree.clean:
+            self.tree.scrub()
+        elif self.tip and not (self.leftovers and self.leftovers.untracked):
+            self.tree.sweep_idle()
 
     def touches_inputs(self, plan: Ahead.Plan, paths: Sequence[str]) -> bool:
         from fnmatch import fnmatchcase
@@ -4056,19 +4188,20 @@ def parse_mcp_entry(file: Path, entry: Json) -> McpEntry | None:
     ]
     if variable := as_text(entry.get("bearer_token_env_var")).strip():
         headers.append(f"Authorization:Bearer ${{{variable}}}")
+    headers += [f"{name}:${{{variable}}}" for name, variable in as_dict(entry.get("env_http_headers")).items()]
     if bridge_key := as_text(own.get("HUB_API_KEY")).strip():
         headers.append(f"Authorization:Bearer {bridge_key}")
     headers += [after for before, after in zip(args, args[1:]) if before in ("--header", "-H")]
     headers += [arg.partition("=")[2] for arg in args if arg.startswith("--header=")]
     unresolved = False
     for header in (header for header in headers if re.match(r"(?i)\s*authorization\s*:", header)):
-        header = re.sub(r"\$\{(\w+)\}", lambda m: as_text(own.get(m[1])) or os.environ.get(m[1]) or m[0], header)
+        header = re.sub(r"\$\{?(\w+)\}?", lambda m: as_text(own.get(m[1])) or os.environ.get(m[1]) or m[0], header)
         bearer = re.fullmatch(r"(?i)\s*authorization\s*:\s*bearer\s+(\S+)\s*", header)
-        if url and bearer and "${" not in header:
+        if url and bearer and "$" not in header:
             SECRETS.add(bearer[1], "a hub key")
             return McpEntry(file, url, bearer[1], False)
-        unresolved = unresolved or "${" in header
-    return McpEntry(file, url, "", unresolved) if url else None
+        unresolved = unresolved or "$" in header
+    return McpEntry(file, url, "", unresolved) if entry else None
 
 
 def mcp_entry_in(file: Path, projects: Sequence[str] = ()) -> McpEntry | None:
@@ -4150,8 +4283,8 @@ class Verdict(NamedTuple):
 
 
 NETWORK_TROUBLE = (
-    r"\b(?:429|50[0234]|529)\b|overloaded|rate.?limit|connection (?:refused|reset|error)|network"
-    r"|ECONN|ENOTFOUND|EAI_AGAIN|ETIMEDOUT|timed out|temporarily"
+    r"(?:status|code|error|http)\W{1,3}(?:429|5\d\d)\b|overloaded|rate.?limit|connection (?:refused|reset|error)"
+    r"|\bnetwork\b|ECONN|ENOTFOUND|EAI_AGAIN|ETIMEDOUT|timed out|temporarily"
 )
 
 
@@ -4176,7 +4309,7 @@ class Engine:
         self.stdin: bytes | None = encode(turn.prompt)
         self.session = ""
         self.words = self.pieces = ""  # its latest message, and the part of that not yet shown
-        self.error = ""
+        self.error, self.status = "", 0  # its own error, and the HTTP status behind that
         self.result: bool | None = None  # whether its result event told of success
         self.usage, self.counted = Usage(), turn.conversation.counted
         self.tools: dict[str, str] = {}  # those that are running
@@ -4185,12 +4318,12 @@ class Engine:
         self.early: Verdict | None = None  # set to end the run at once
 
     @classmethod
-    def setting(cls, name: str) -> str:
-        return os.environ.get(f"CORTEX_{cls.name.upper()}_{name}", "").strip()
+    def setting(cls, name: str, env: Mapping[str, str] = os.environ) -> str:
+        return env.get(f"CORTEX_{cls.name.upper()}_{name}", "").strip()
 
     @classmethod
-    def program(cls) -> str:
-        return cls.setting("BIN") or cls.name
+    def program(cls, env: Mapping[str, str] = os.environ) -> str:
+        return cls.setting("BIN", env) or cls.name
 
     @classmethod
     def extra_args(cls) -> list[str]:
@@ -4247,6 +4380,9 @@ class Engine:
         useful = [line for line in useful if re.match(r"(?i)error\b", line)] or useful
         detail = self.error or "\n".join(useful[-5:]) or f"it exited with code {code} and no result"
         kind = next((kind for kind, pattern in self.rules if re.search(f"(?i){pattern}", detail)), "failed")
+        if self.status >= 400 and kind in ("failed", "busy", "login"):  # it says more than any words
+            passing = self.status in (408, 429) or self.status >= 500
+            kind = "busy" if passing else "login" if self.status in (401, 403) else "failed"
         return Verdict(kind, detail, reset_time(detail, time.time()) if kind == "limit" else 0)
 
     def option(self, flag: str, value: str) -> list[str]:
@@ -4262,9 +4398,9 @@ class Engine:
     def said_piece(self, piece: str) -> None:
         """Streamed text. Only whole lines are shown, so that a secret in two pieces is still masked."""
         self.acts += 1
-        self.words = (
-            (self.words if self.pieces else "") + piece if len(self.words) < 64 * KIB or not self.pieces else self.words
-        )
+        self.words = (self.words if self.pieces else "") + piece
+        if len(self.words) > 128 * KIB:  # its end says the most; whole lines, so that no secret is cut
+            self.words = self.words[-64 * KIB :].partition("\n")[2]
         whole, newline, rest = (self.pieces + piece).rpartition("\n")
         if whole.strip():
             self.transcript.add("text", whole)
@@ -4322,9 +4458,9 @@ class Claude(Engine):
         ("mode", r"auto_mode_unchecked"),
         ("session", r"No conversation found with session ID"),
         ("busy", r"not your usage limit"),
-        ("limit", r"usage_limit_reached|hit your [\w -]*limit|usage limit reached|credit balance is too low"),
+        ("limit", r"usage_limit_reached|hit your [\w -]*limit|usage limit reached|API usage limits|credit balance"),
         ("login", r"not logged in|invalid api key|/login|no_credential|authentication|oauth token|\b401\b"),
-        ("busy", NETWORK_TROUBLE),
+        ("busy", rf"empty or malformed|{NETWORK_TROUBLE}"),
     )
     resets_at, mode, rejections = 0.0, "", 0
 
@@ -4349,7 +4485,7 @@ class Claude(Engine):
     def command(self) -> list[str]:
         turn = self.turn
         self.env["CLAUDE_CODE_DISABLE_BACKGROUND_TASKS"] = "1"  # one would keep it alive after its result
-        self.mode = self.setting("MODE") or ("acceptEdits" if turn.restricted else "auto")
+        self.mode = "acceptEdits" if turn.restricted else self.setting("MODE") or "auto"
         argv = [self.program(), "-p", "--output-format", "stream-json", "--verbose", "--permission-mode", self.mode]
         argv += self.option("--model", turn.model) + self.option("--effort", turn.effort)
         argv += self.option("--resume", turn.conversation.id)
@@ -4407,6 +4543,10 @@ class Claude(Engine):
             if self.rejections >= 3:  # it would go on for three minutes
                 self.early = Verdict("login", "the server refuses its key or login (401)")
 
+    def _tokens(self, counts: Json, names: str) -> Usage:
+        fresh, read, written, output = (as_number(counts.get(name)) for name in names.split())
+        return Usage.of(fresh + read + written, read, output)
+
     def _read_result(self, event: Json) -> None:
         text, usage = as_text(event.get("result")), as_dict(event.get("usage"))
         self.result = event.get("is_error") is not True and not event.get("errors")
@@ -4417,11 +4557,16 @@ class Claude(Engine):
         else:
             code = as_text(event.get("api_error"))
             self.error = (text or as_text(event.get("subtype"))) + (f" ({code})" if code else "")
-        kinds = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-        fresh = Usage.of(sum(as_number(usage.get(k)) for k in kinds), usage.get(kinds[1]), usage.get("output_tokens"))
-        total = Usage(cost=as_number(event.get("total_cost_usd")))  # unlike the tokens, of the whole session
-        self.usage = self.usage.plus(fresh).plus(total.since(self.counted))
-        self.counted = total if total.cost else self.counted
+        self.status = int(as_number(event.get("api_error_status")))
+        # Cost and modelUsage are totals of the session, with its subagents. `usage` is of this run, without them.
+        total = Usage(cost=as_number(event.get("total_cost_usd")))
+        for model in map(as_dict, as_dict(event.get("modelUsage")).values()):
+            total = total.plus(
+                self._tokens(model, "inputTokens cacheReadInputTokens cacheCreationInputTokens outputTokens")
+            )
+        fresh = self._tokens(usage, "input_tokens cache_read_input_tokens cache_creation_input_tokens output_tokens")
+        self.usage = self.usage.plus(total.since(self.counted)).plus(Usage() if total.output else fresh)
+        self.counted = total if any(total) else self.counted
         self.refused += [
             as_text(as_dict(denial).get("tool_name")) for denial in as_list(event.get("permission_denials"))
         ]
@@ -4434,7 +4579,7 @@ class Claude(Engine):
             return verdict
         one_family = re.search(r"(?i)your (opus|sonnet) limit", verdict.detail)
         scope = self.turn.model if one_family and one_family[1].lower() in self.turn.model else "*"
-        return verdict._replace(reset_at=max(self.resets_at, 0) or verdict.reset_at, scope=scope)
+        return verdict._replace(reset_at=self.resets_at or verdict.reset_at, scope=scope)
 
 
 # ==== 35. codex ====
@@ -4492,11 +4637,19 @@ class Codex(Engine):
         turn, extra = self.turn, self.extra_args()
         settings = ["approval_policy=never", "sandbox_workspace_write.network_access=true"]
         settings.append("allow_login_shell=false")  # a login shell can replace PATH
+        config = peek(self._config(), CONFIG_LIMIT)
+        if not re.search(r"\[windows\]|windows\.sandbox", config):  # with none, Windows gets read-only instead
+            settings.append("windows.sandbox=unelevated")
         settings += [f"model_reasoning_effort={turn.effort}"] if turn.effort else []
         if turn.mcp:
             server = {"url": turn.mcp.url, "bearer_token_env_var": MCP_TOKEN_VARIABLE}
             server["default_tools_approval_mode"] = "approve"  # or each call is refused, with exit 0
-            settings += [f"mcp_servers.{MCP_NAME}.{name}={value}" for name, value in server.items()]
+            # Ours would be merged into an entry of the same name, and codex refuses a bridge that has a URL.
+            taken = re.search(rf"(?m)^[^#\n]*mcp_servers\W{{1,3}}{MCP_NAME}[^\w-]", config)
+            settings += [f"mcp_servers.{MCP_NAME}.enabled=false"] if taken else []
+            settings += [
+                f"mcp_servers.{MCP_NAME}{'-cw' * bool(taken)}.{name}={value}" for name, value in server.items()
+            ]
         own_sandbox = any(re.match(r"-s$|--sandbox|--dangerously-bypass|--yolo", word) for word in extra)
         # Without -C a resumed session edits the folder in which it began.
         argv = [self.program(), "exec", "--json", "-C", str(turn.tree.path)]
@@ -4516,6 +4669,8 @@ class Codex(Engine):
             self.result, self.usage, self.counted = True, self.usage.plus(total.since(self.counted)), total
         elif kind == "turn.failed":
             self.result, self.error = False, as_text(as_dict(event.get("error")).get("message"))
+            status = re.search(r"\bstatus:? ([45]\d\d)\b", self.error)
+            self.status = int(status[1]) if status else 0
         elif kind == "error":
             message, now = as_text(event.get("message")), time.monotonic()
             self.transcript.add("info", f"codex: {message}")
@@ -4612,7 +4767,10 @@ class Gemini(Engine):
         elif kind == "result":
             self.result = event.get("status") == "success"
             self.error = as_text(as_dict(event.get("error")).get("message")).partition("\n")[0]
-            self.usage = Usage.of(*map(as_dict(event.get("stats")).get, ("input_tokens", "cached", "output_tokens")))
+            total, sent, cached = (
+                as_number(as_dict(event.get("stats")).get(name)) for name in ("total_tokens", "input_tokens", "cached")
+            )
+            self.usage = Usage.of(sent, cached, total - sent)  # its output_tokens leaves out the thinking
 
     def judge(self, code: int, stderr: str) -> Verdict:
         verdict = super().judge(code, stderr)
@@ -4621,7 +4779,8 @@ class Gemini(Engine):
         # Every 429 speaks of quota; only a real limit has this error. Its exit code is the status modulo 256.
         if "TerminalQuotaError" in stderr and code == 429 % 256:
             return Verdict("limit", verdict.detail, reset_time(verdict.detail, time.time()), self.turn.model or "*")
-        by_code = {41: "login", 401 % 256: "login", **{status % 256: "busy" for status in (429, 500, 502, 503, 504)}}
+        by_code = {status % 256: "busy" for status in (408, 429, 500, 502, 503, 504)}
+        by_code.update(dict.fromkeys((41, 401 % 256, 403 % 256), "login"))
         return verdict._replace(kind=by_code.get(code, verdict.kind))
 
 
@@ -4721,8 +4880,8 @@ class Agy(Engine):
             self.result, self.words = body.get("status") == "SUCCESS", as_text(body.get("response")) or self.words
             self.error = as_text(body.get("error")).partition("\n")[0]
             usage = as_dict(body.get("usage"))
-            output = as_number(usage.get("output_tokens")) + as_number(usage.get("thinking_tokens"))
-            self.usage = Usage.of(usage.get("input_tokens"), usage.get("cache_read_tokens"), output)
+            cached = as_number(usage.get("cache_read_tokens"))  # not in its input; its output has the thinking
+            self.usage = Usage.of(as_number(usage.get("input_tokens")) + cached, cached, usage.get("output_tokens"))
             denied = map(as_dict, as_list(body.get("denied_actions")))
             self.refused = [as_text(action.get("display_name") or action.get("action")) for action in denied]
 
@@ -4766,12 +4925,19 @@ class Timeouts(NamedTuple):
     stall: float
 
 
-def installed_engines(wanted: Iterable[str]) -> list[str]:
-    return [name for name in wanted if which(ENGINES[name].program())]
+def installed_engines(wanted: Iterable[str], env: Mapping[str, str] = os.environ) -> list[str]:
+    return [name for name in wanted if which(ENGINES[name].program(env))]
 
 
 def install_hint(engine: type[Engine]) -> str:
     return engine.install or f"npm install -g {engine.package}"
+
+
+def need_engine(wanted: Sequence[str], env: Mapping[str, str]) -> list[str]:
+    if not (installed := installed_engines(wanted, env)):
+        hints = "; ".join(f"{name}: {install_hint(ENGINES[name])}" for name in wanted)
+        raise CwError(f"no engine is installed (looked for {', '.join(wanted)})", hints)
+    return installed
 
 
 class EngineRun:
@@ -4819,7 +4985,7 @@ class EngineRun:
             self.on_session()
         limit = self.timeouts.stall * (TOOL_STALL_FACTOR if engine.tools else 1)
         if self.result_at:
-            if now - self.result_at > RESULT_GRACE_S:
+            if now - self.result_at > RESULT_GRACE_S or now - self.started > self.timeouts.engine:
                 self.stop.set("lingering")
         elif now - self.started > self.timeouts.engine:
             engine.early = Verdict("failed", f"timed out after {span_text(self.timeouts.engine)} (--engine-timeout)")
@@ -4834,7 +5000,8 @@ class EngineRun:
         argv, code, tree.clean = engine.command(), 0, False
         env = {**env, **engine.env, **tree.owner.tag("engine")}
         if mcp:
-            direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
+            direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+            direct = direct if direct == "*" else f"{direct},127.0.0.1".lstrip(",")
             env.update({MCP_TOKEN_VARIABLE: mcp.token, "no_proxy": direct, "NO_PROXY": direct})
         note = partial(self.transcript.add, "info")
         try:
@@ -5031,7 +5198,66 @@ def build_prompt(task: Task, situation: Situation) -> str:
     return prompt
 
 
-# ==== 40. Publishing ====
+# ==== 40. A task's workspace ====
+
+
+class Workspace:
+    """The worktree at a task's starting point, set up. It keeps an install that was done ahead, if it may."""
+
+    def __init__(self, ahead: Ahead, task: Task, push: bool, keep_tracking_ref: bool, cancel: Cancel) -> None:
+        tree = self.tree = ahead.tree
+        if not ahead.in_setup:
+            ahead.stop()
+            tree.release()
+        try:
+            self.tips: Tips = in_parallel([ahead.make_way, partial(find_tips, tree, task, push, cancel)])[1]
+            commits = commits_to_unite(tree.remote_git, self.tips)
+            self.warm, self.refresh = ahead.claim(task, commits, cancel), ahead.refresh
+        finally:
+            ahead.stop()
+        cancel.check()
+        tips, made = self.tips, tree.record.get("clock")
+        if not keep_tracking_ref and f"refs/remotes/origin/{tips.branch}" not in tips.refs:
+            tree.borrowed[f"refs/remotes/origin/{tips.branch}"] = ""
+        own_branch = "" if f"refs/heads/{tips.branch}" in tips.refs else tips.branch  # the user's is left alone
+        tree.check_out(commits[0], own_branch, keep_setup=bool(self.warm))
+        self.warm = self.warm if tree.record.get("clock") == made else None
+        tree.clean = False
+        self.start = unite(tree, tips, commits)
+        # The base's, so that an engine cannot turn off the tests of its own next attempt.
+        of_base = None if self.start.head == tips.base else tree.git.run("show", f"{tips.base}:{PROFILE_PATH}")
+        self.profile = load_profile(tree.path, of_base.out if of_base and not of_base.code else None)
+        self.setup_command = setup_command_for(tree.path, self.profile, task.setup_command)
+        self.test_command = test_command_for(self.profile, task.test_command)
+        self.leftovers = Leftovers()
+
+    def set_up(self, run_setup: Callable[[str], None], cancel: Cancel) -> None:
+        tree, command = self.tree, self.setup_command
+        if self.warm:
+            plan, self.leftovers = self.warm[0], self.warm[1]._replace(tree="")
+            if self.start.head == plan.commit:
+                return
+            if command := self.refresh:
+                self._drop_built_files()
+        hooked = tree.run_checkout_hook(self.start.head, cancel)
+        copied = copy_files(tree, self.profile)
+        if command:
+            run_setup(command)
+        if command or hooked or copied:
+            self.leftovers = note_leftovers(tree, list(dict.fromkeys([*self.leftovers.copied, *copied])))
+
+    def _drop_built_files(self) -> None:
+        """What the install's scripts built from the older tree is stale."""
+        tree, installed = self.tree, r"(?:^|/)(?:node_modules|\.venv|\.yarn|target)/"
+        left = [*self.leftovers.ignored, *self.leftovers.untracked]
+        built = [path for path in left if path not in self.leftovers.copied and not re.search(installed, path)]
+        for path in built:
+            remove_tree(tree.path / path.rstrip("/"))
+        for path in tree.git.paths("ls-files", "-z", *(f"*{name}" for name in BUILD_FILES)) if built else ():
+            os.utime(tree.path / path)
+
+
+# ==== 41. Delivery ====
 
 PUSH_ROUNDS = 4
 
@@ -5040,54 +5266,115 @@ class Diverged(CwError):
     """Someone else's commits on the task's branch conflict with ours."""
 
 
-def push_to_branch(
-    tree: Worktree, task: Task, commit: str, tips: Tips, cancel: Cancel, merged: Callable[[str], None]
-) -> tuple[str, str]:
-    """Push to the task's branch, taking in what others have pushed there. Returns the branch and the commit.
+class Delivery:
+    """Takes a change to the task's branch or, failing that, to where it is safe. It notes where in the outcome."""
 
-    `merged` is called with each merge commit, while that is checked out and before it is pushed.
-    """
-    why = ""
-    for round_number in range(PUSH_ROUNDS):
-        check_for_secrets(tree.git, commit, tips.base, [tips.remote])
-        ran = push(tree, commit, tips.branch, cancel)
-        if not ran.code:
-            return tips.branch, commit
-        why, before = ran.why, tips
-        tips = find_tips(tree, task, True, cancel)
-        if tips.remote and tree.git.is_ancestor(commit, tips.remote):  # it arrived, and only the answer was lost
-            return tips.branch, commit
-        if tips.remote and not tree.git.is_ancestor(tips.remote, commit):
-            tree.git("checkout", "--quiet", "--force", "--detach", commit, "--")
-            if conflicts := merge(tree, tips.remote):
-                message = f"someone else pushed to {tips.branch}, and that conflicts in {', '.join(conflicts)}"
-                raise Diverged(message, "merge the kept work by hand, or let the task run again")
-            commit = tree.git("rev-parse", "HEAD")
-            merged(commit)
-        elif tips.branch == before.branch:
-            if ran.code == TIMED_OUT or not re.search(rf"(?i)hung up|unable to access|{NETWORK_TROUBLE}", why):
-                break
-            cancel.sleep(2**round_number)
-    fix = origin_fix(why) if re.search(GIT_LOGIN_TROUBLE + "|^no answer", why) else ""
-    raise CwError(f"cannot push {tips.branch}: {why}", fix.replace("git fetch", "git push"))
+    def __init__(self, change: Change, tips: Tips, outcome: Outcome, cancel: Cancel) -> None:
+        self.change, self.tree, self.tips, self.outcome, self.cancel = change, change.tree, tips, outcome, cancel
+        self.commit = ""
+        self.tried = ""  # "commit", then "push": what failed once is not tried again
+        self.safe = False
+
+    def make_commit(self) -> None:
+        self.tried = "commit"
+        self.commit = self.change.commit("", self.cancel)
+
+    def deliver(self, merged: Callable[[str], None]) -> None:
+        """`merged` is called with each merge of others' commits, while it is checked out and not yet pushed."""
+        change, outcome, self.tried = self.change, self.outcome, "push"
+        if change.push:
+            outcome.branch, outcome.commit = self._push(self.commit, merged)
+        else:
+            outcome.branch, outcome.commit = create_local_branch(self.tree, self.commit, self.tips.branch), self.commit
+        self.safe = True
+        self.tree.remote_git.delete_refs(change.replaces)
+
+    def _push(self, commit: str, merged: Callable[[str], None]) -> tuple[str, str]:
+        tree, tips, why = self.tree, self.tips, ""
+        for round_number in range(PUSH_ROUNDS):
+            check_for_secrets(tree.git, commit, tips.base, [tips.remote])
+            ran = push(tree, commit, tips.branch, self.cancel)
+            if not ran.code:
+                return tips.branch, commit
+            why, before, tips = ran.why, tips, find_tips(tree, self.outcome.task, True, self.cancel)
+            if tips.remote and tree.git.is_ancestor(commit, tips.remote):  # it arrived; only the answer was lost
+                return tips.branch, commit
+            if tips.remote and not tree.git.is_ancestor(tips.remote, commit):
+                commit = self._take_in(tips, commit)
+                merged(commit)
+            elif tips.branch == before.branch:
+                if ran.code == TIMED_OUT or not re.search(rf"(?i)hung up|unable to access|{NETWORK_TROUBLE}", why):
+                    break
+                self.cancel.sleep(2**round_number)
+        fix = origin_fix(why) if re.search(GIT_LOGIN_TROUBLE + "|^no answer", why) else ""
+        raise CwError(f"cannot push {tips.branch}: {why}", fix.replace("git fetch", "git push"))
+
+    def _take_in(self, tips: Tips, commit: str) -> str:
+        self.tree.git("reset", "--quiet", "--hard", commit)
+        # What the engine pushed by itself is an earlier state of these very files.
+        how = ["--strategy=ours"] if tips.remote in self.change.engine_commits else []
+        if conflicts := merge(self.tree, tips.remote, *how):
+            message = f"someone else pushed to {tips.branch}, and that conflicts in {', '.join(conflicts)}"
+            raise Diverged(message, "merge the kept work by hand, or let the task run again")
+        return self.tree.git("rev-parse", "HEAD")
+
+    def rescue(self, error: Exception, reason: str, holds_task: Callable[[], bool]) -> None:
+        """The attempt has ended early. Pin its work, then push it if that is right and possible."""
+        change = self.change
+        kept: Kept | None
+        if not self.commit or self.commit in (self.tips.base, self.tips.remote):
+            kept = save_locally(change, reason, self.cancel, known_bad=self.tried == "commit")
+        elif isinstance(error, Leak):
+            kept = change.keep("secret", self.commit)
+        else:
+            kept = keep_checked(change, "unpushed", self.commit)
+        if kept and kept.kind == "unpushed":
+            with suppress(CwError, Cancelled):
+                if isinstance(error, Diverged) or not holds_task():
+                    kept = push_kept(self.tree, kept, self.cancel)
+                elif self.tried != "push":
+                    self.commit = kept.commit
+                    self.deliver(lambda _: None)
+                    kept = None
+        self.outcome.kept, self.safe = f"The work is kept: {kept.describe()}" if kept else "", True
+
+
+# ==== 42. Reports ====
+
+
+def quoted(text: str) -> str:
+    """As a quotation, a fence that the text leaves open ends with it."""
+    return re.sub(r"(?m)^", "> ", defuse(public(text)))
 
 
 def pull_request_body(outcome: Outcome, test_command: str, failure: str) -> str:
-    # Quoted, so that a fence which the engine left open ends with the quotation.
-    summary = re.sub(r"(?m)^", "> ", defuse(public(outcome.summary)))
-    verdict = f"Tests failed ({failure})" if failure else "Tests passed"
-    tests = public(f"$ {shorten(redact(test_command), 500)}\n{outcome.test_output}")
     start = paragraphs(
-        outcome.summary and summary,
-        *(re.sub(r"(?m)^", "> ", defuse(public(note))) for note in outcome.notes),
+        *map(quoted, filter(None, [outcome.summary, *outcome.notes])),
         f"Cortex task: `{outcome.task.id}`",
         any(outcome.task_usage) and f"Usage: {outcome.task_usage.describe()}",
     )
+    tests = public(f"$ {shorten(redact(test_command), 500)}\n{outcome.test_output}")
     tests = re.sub("`{200,}", "`" * 200, tests)[-(PULL_BODY_LIMIT - 500 - len(start)) :]
+    verdict = f"Tests failed ({failure})" if failure else "Tests passed"
     return paragraphs(start.rstrip(), f"{verdict}:\n\n{fenced(tests)}" if test_command else "No tests were run.")
 
 
-# ==== 41. Pipeline ====
+def handoff_note(outcome: Outcome, dialogue: Dialogue, git: Git, tips: Tips, repairing: bool) -> str:
+    """What was done and what was under way, for the engine that takes over."""
+    files = git.run("diff", "--name-status", f"{tips.base}...{outcome.commit or tips.remote or tips.base}").text
+    saved = f"Its work so far is commit {outcome.commit[:12]} of {outcome.branch}." if outcome.commit else outcome.kept
+    return paragraphs(
+        outcome.error,
+        saved or "It changed nothing in this attempt.",
+        files and f"Files changed so far:\n{shorten(redact(files), 3000)}",
+        dialogue.words and f"Its last words:\n{dialogue.words}",
+        dialogue.doing and f"Its last step: {one_line(dialogue.transcript.relative(dialogue.doing), 300)}",
+        repairing and f"It was repairing these failing tests:\n{last_lines(outcome.test_output, 30, 2000)}",
+        outcome.task.handoff_note and f"The handoff before that:\n{shorten(outcome.task.handoff_note, 3000)}",
+    )
+
+
+# ==== 43. Pipeline ====
 
 BOUNCE_LIMIT = 3
 WIND_UP_S = 60.0  # after a cancel, for the hooks and the push of the work so far
@@ -5119,22 +5406,47 @@ class Observer:
         return True
 
 
+def judge_ending(outcome: Outcome, error: Exception, past: Past) -> None:
+    """Decide what an error means for the task. Nothing may send it back to the hub uncharged for ever."""
+    verdict = error.verdict if isinstance(error, EngineEnded) else Verdict("")
+    if isinstance(error, Cancelled):
+        outcome.status = "interrupted"
+    elif isinstance(error, (Sick, OSError)):
+        outcome.status = "declined"
+    else:
+        outcome.status = {"limit": "handoff", "busy": "handoff", "login": "logged-out"}.get(verdict.kind, "failed")
+    outcome.error, outcome.reset_at, outcome.scope = explain(error), verdict.reset_at, verdict.scope
+    # A limit holds the task back unless it ends within minutes, or is met again before its reset.
+    short = verdict.reset_at < time.time() + 2 * BUSY_REST_S or time.time() < past.resting_until
+    outcome.bounced = outcome.status in ("declined", "logged-out") or (outcome.status == "handoff" and short)
+    if outcome.bounced and past.bounces >= BOUNCE_LIMIT:
+        outcome.status, outcome.bounced = "failed", False
+        outcome.error += f"\n(the task has come back to this agent {BOUNCE_LIMIT} times)"
+
+
 class Attempt:
     """The one pipeline: straight-line code from a Task to an Outcome."""
 
-    def __init__(self, tree: Worktree, ahead: Ahead, task: Task, options: Options, observer: Observer) -> None:
-        self.tree, self.ahead, self.task, self.options, self.observer = tree, ahead, task, options, observer
+    def __init__(self, ahead: Ahead, task: Task, options: Options, observer: Observer) -> None:
+        self.tree, self.ahead, self.task, self.options, self.observer = ahead.tree, ahead, task, options, observer
         self.cancel, self.give_up = Cancel(), Cancel()
-        self.outcome = Outcome(task)
-        self.transcript = open_transcript(tree, task, observer.news)
-        self.env = {"CORTEX_TASK_AGENT": tree.folder.name, "CORTEX_TASK_ID": task.id, "CORTEX_TASK_KEY": task.label}
-        self.shell = Shell(tree, self.transcript, self.cancel, options.timeouts.engine, self.env)
+        self.outcome, self.past = Outcome(task), Past()
+        self.transcript = open_transcript(self.tree, task, observer.news)
+        env = {"CORTEX_TASK_AGENT": self.tree.folder.name, "CORTEX_TASK_ID": task.id, "CORTEX_TASK_KEY": task.label}
+        self.shell = Shell(self.tree, self.transcript, self.cancel, options.timeouts.engine, env)
         self.step_name, self.step_began = "", time.monotonic()
-        self.past = Past()
-        self.change: Change | None = None  # while there is work that is not yet safe
-        self.dialogue: Dialogue | None = None
-        self.opened = False
-        self.commit = self.test_failure = ""
+        self.opened = self.engine_began = False  # `space` exists from the first; the engine's parts from the second
+        self.setup_failure = self.test_failure = ""
+
+    @property
+    def unsaved(self) -> Json | None:
+        """The journal's entry, for as long as the worktree may hold the only copy of some work."""
+        return self.change.to_json() if self.engine_began and not self.delivery.safe else None
+
+    @property
+    def left_work(self) -> bool:
+        """Whether it may have added to the kept work."""
+        return bool(self.outcome.kept) or any(KEPT_REFS in note for note in self.outcome.notes)
 
     def interrupt(self, reason: str) -> None:
         """Stop the engine at once. Saving its work may go on for a while."""
@@ -5148,19 +5460,18 @@ class Attempt:
         self.give_up.set(self.cancel.reason)
 
     def run(self) -> Outcome:
-        outcome = self.outcome
+        """Never raises: whoever waits for the outcome would wait for ever."""
         try:
-            self.past = recall(self.tree.folder, self.task)
-            check_task(self.task)
-            build_prompt(self.task, Situation())  # a text past the limit is refused before any work
-            self._open()
-            self._set_up()
+            self._prepare()
             self._work()
             self._publish()
         except Exception as error:
             self._end_early(error)
-        self._close()
-        return outcome
+        try:
+            self._close()
+        except Exception as error:
+            self.outcome.notes.append(f"While closing: {explain(error)}")
+        return self.outcome
 
     def _step(self, name: str, line: str = "") -> None:
         now, steps = time.monotonic(), self.outcome.steps
@@ -5171,69 +5482,23 @@ class Attempt:
         if line:
             self.transcript.say("info", line)
 
-    def _open(self) -> None:
-        """Bring the worktree to the task's starting point, keeping an install that was done ahead."""
-        tree, task = self.tree, self.task
+    def _prepare(self) -> None:
+        task, options = self.task, self.options
+        self.past = recall(self.tree.folder, task)
+        if self.past.crashes >= BOUNCE_LIMIT:
+            raise CwError(f"cw was killed {BOUNCE_LIMIT} times during this task", "see whether it uses up the memory")
+        check_task(task)
+        build_prompt(task, Situation())  # a text past the limit is refused before any work
         self._step("workspace")
-        self.ahead.stop_unless_in_setup()
-        try:
-            if not self.ahead.running:
-                tree.release()
-            self.tips = tips = find_tips(tree, task, self.options.push, self.cancel)
-            commits = commits_to_unite(tree.remote_git, tips)
-            self.warm = self.ahead.claim(task, commits, self.cancel)
-        finally:
-            self.ahead.stop()
-        self.cancel.check()
-        if not self.options.keep_tracking_ref and f"refs/remotes/origin/{tips.branch}" not in tips.refs:
-            tree.borrow_ref(f"refs/remotes/origin/{tips.branch}")
-        own_branch = "" if f"refs/heads/{tips.branch}" in tips.refs else tips.branch  # the user's is left alone
-        made = tree.record.get("clock")
-        tree.check_out(commits[0], own_branch, keep_setup=bool(self.warm))
-        self.warm = self.warm if tree.record.get("clock") == made else None
-        tree.clean = False
-        self.start, self.opened = unite(tree, tips, commits), True
-        self.stashes = self._stashes() if "refs/stash" in tips.refs else {}
-
-    def _stashes(self) -> dict[str, str]:
-        listing = self.tree.git.run("log", "-g", "--format=%H %P", "refs/stash", "--").text
-        return {line.split()[0]: line.split()[1] for line in listing.splitlines()}
-
-    def _load_profile(self) -> Profile:
-        if PROFILE_PATH not in self.start.conflicts:
-            return load_profile(self.tree.path)
-        return parse_profile(self.tree.git.run("cat-file", "blob", f"{self.tips.base}:{PROFILE_PATH}").out or b"{}")
-
-    def _set_up(self) -> None:
-        tree, start = self.tree, self.start
-        self.profile = profile = self._load_profile()
-        self.outcome.notes += profile.warnings
-        self.setup_command = command = setup_command_for(tree.path, profile, self.task.setup_command)
-        self.test_command = test_command_for(profile, self.task.test_command)
-        self.setup_failure = ""
-        if self.warm:
-            plan, self.leftovers = self.warm
-            copied = [name for name in files_to_copy(tree.clone, profile) if self.leftovers.is_ignored(name)]
-            self.leftovers = self.leftovers._replace(tree="")
-            same = start.tree == plan.commit
-            command = "" if same or not is_plain_install(command) else refresh_command(tree.path, command)
-            self.transcript.say("info", f"setup: {plan.command} was done ahead")
-            for path in (*self.leftovers.ignored, *self.leftovers.untracked) if command else ():
-                if path not in copied and not re.search(r"(?:^|/)(?:node_modules|\.venv|\.yarn|target)/", path):
-                    remove_tree(tree.path / path.rstrip("/"))  # what the install's scripts built is stale
-            touched = not same and tree.run_checkout_hook(start.parents[0], self.cancel)
-        else:
-            self.leftovers = Leftovers()
-            touched = tree.run_checkout_hook(start.parents[0], self.cancel)
-            copied = copy_files(tree, profile)
-            touched = touched or bool(copied)
-        if command:
-            self._run_setup(command, may_fail=start.parents != [self.tips.base])
-        if command or touched:
-            self.leftovers = note_leftovers(tree, copied)
+        space = self.space = Workspace(self.ahead, task, options.push, options.keep_tracking_ref, self.cancel)
+        self.opened = True
+        self.outcome.notes += space.profile.warnings
+        if space.warm:
+            self.transcript.say("info", f"setup: {space.setup_command} was done ahead")
+        # If the task's own earlier work may be what breaks setup, the engine gets the chance to mend it.
+        space.set_up(partial(self._run_setup, may_fail=space.start.head != space.tips.base), self.cancel)
 
     def _run_setup(self, command: str, may_fail: bool = False) -> None:
-        """If the task's own earlier work may be what breaks setup, the engine gets the chance to mend it."""
         self._step("setup", f"setup: {command}")
         failure, output = self.shell("setup", command)
         self.setup_failure = f"setup failed ({failure}): {command}\n{last_lines(output, 40, 3000)}" if failure else ""
@@ -5241,125 +5506,113 @@ class Attempt:
             raise CwError(self.setup_failure)
 
     def _open_dialogue(self) -> Dialogue:
-        task, options = self.task, self.options
+        task, options, earlier = self.task, self.options, self.past.conversation
         engine = ShellEngine if options.shell_line else ENGINES[task.engine]
         mcp = options.mcp if engine.takes_mcp else None
         with suppress(ValueError, OSError):  # a config that we cannot read is not one with an entry
             own = engine.mcp_entry(self.tree.path) if mcp else None
             mcp = None if own and not own.needs_variable else mcp
-        earlier = self.past.conversation
-        conversation = earlier if earlier.engine == engine.name and (task.reviews or task.resumed) else Conversation()
-        model = task.model or engine.default_model()
-        turn = Turn("", self.tree, model, task.effort, conversation, self.test_command, mcp, False, options.shell_line)
+        goes_on = earlier.engine == engine.name and (task.reviews or task.resumed)
+        turn = Turn(
+            "", self.tree, task.model or engine.default_model(), task.effort, earlier if goes_on else Conversation()
+        )
+        turn = turn._replace(test_command=self.space.test_command, mcp=mcp, shell_line=options.shell_line)
         return Dialogue(engine, turn, self.transcript, options.timeouts)
 
     def _work(self) -> None:
         """The engine's turn, then tests and repairs."""
-        task, tips = self.task, self.tips
-        self.dialogue = dialogue = self._open_dialogue()
-        self.change = change = Change(
-            self.tree, task._replace(branch=tips.branch), self.start, self.leftovers, self.options.push
+        space, tips, start = self.space, self.space.tips, self.space.start
+        self.dialogue = self._open_dialogue()
+        self.change = Change(
+            self.tree, self.task._replace(branch=tips.branch), start, space.leftovers, self.options.push
         )
-        change.replaces = [item.where for item in tips.kept]
+        self.change.replaces = [item.where for item in tips.kept]
+        self.change.stashes = self.change.list_stashes() if "refs/stash" in tips.refs else {}
+        self.delivery = Delivery(self.change, tips, self.outcome, self.give_up)
+        commands = self.dialogue.engine.runs_commands()
         situation = Situation(
-            self.test_command,
-            dialogue.engine.runs_commands(),
-            tips.has_work,
-            self.past.failure,
-            self.start.conflicts,
-            self.setup_failure,
+            space.test_command, commands, tips.has_work, self.past.failure, start.conflicts, self.setup_failure
         )
-        prompt = build_prompt(task, situation)
-        self._turn(dialogue, change, prompt, f"The task is back with you.\n\n{prompt}")
-        if not self._has_result(change) and (not task.allow_empty or dialogue.was_refused):
-            raise CwError(f"no changes: {' '.join(dialogue.words.split()) or 'the engine said nothing'}")
-        rounds = self.profile.repair_rounds if self.options.repair_rounds is None else self.options.repair_rounds
-        while (request := self._find_fault(change)) and rounds > 0:
+        prompt = build_prompt(self.task, situation)
+        self._turn(prompt, f"The task is back with you.\n\n{prompt}")
+        rounds = space.profile.repair_rounds if self.options.repair_rounds is None else self.options.repair_rounds
+        while (request := self._find_fault()) and rounds > 0:
             rounds -= 1
-            self._turn(dialogue, change, paragraphs(prompt.rstrip(), request), request)
+            self._turn(paragraphs(prompt.rstrip(), request), request)
+        if untouched := [path for path in start.conflicts if path not in self.change.edited]:
+            self.change.note(f"These conflicted in the merge and were left as they were: {', '.join(untouched)}.")
 
-    def _has_result(self, change: Change) -> bool:
-        return bool(change.edited or self.tips.has_work or self.start.conflicts)
+    @property
+    def _has_result(self) -> bool:
+        return bool(self.change.edited or self.space.tips.has_work)
 
-    def _turn(self, dialogue: Dialogue, change: Change, whole: str, sequel: str) -> None:
-        model = dialogue.template.model
-        self._step(
-            "engine", f"engine: {self.options.shell_line or self.task.engine}" + (f" ({model})" if model else "")
-        )
+    def _turn(self, whole: str, sequel: str) -> None:
+        dialogue, change, outcome = self.dialogue, self.change, self.outcome
+        model = f" ({dialogue.template.model})" if dialogue.template.model else ""
+        self._step("engine", f"engine: {self.options.shell_line or self.task.engine}{model}")
         self.cancel.check()
         change.begin_turn()
+        self.engine_began, earlier_words = True, dialogue.words
         self._journal()
-        stash_stamp, first_words = file_stamp(self.tree.clone.common / "logs/refs/stash"), dialogue.words
         try:
-            dialogue.ask(whole, sequel, self.env, self.cancel, self._journal)
+            dialogue.ask(whole, sequel, self.shell.env, self.cancel, self._journal)
         finally:
-            # The words of a repair round tell of the repair alone.
-            both = first_words and dialogue.words != first_words
-            self.outcome.summary = shorten(
-                f"{self.outcome.summary}\n\n{dialogue.words}" if both else dialogue.words, 8000
-            )
-            if self.tree.path.exists() and stash_stamp != file_stamp(self.tree.clone.common / "logs/refs/stash"):
-                self._keep_stashes(change)
+            if dialogue.words != earlier_words:  # those of a repair round tell of the repair alone
+                outcome.summary = shorten(f"{outcome.summary}\n\n{dialogue.words}".strip(), 8000)
         if not self.tree.path.exists():
             raise Sick("the worktree was deleted while the engine ran")
         change.end_turn()
         self._journal()
         if keys := self.tree.changed_config():
             change.note(f"The clone's git config changed during the task: {', '.join(keys[:10])}.")
-
-    def _keep_stashes(self, change: Change) -> None:
-        """The stash is shared with the user: the engine may have hidden its work there, or taken theirs."""
-        before, self.stashes = self.stashes, self._stashes()
-        made = [tip for tip, parent in self.stashes.items() if tip not in before and parent == self.start.parents[0]]
-        for tip in [*made, *(before.keys() - self.stashes.keys())]:
-            kept = keep(self.tree, self.task.id, "aside", change.name, tip)
-            change.note(f"A stash was {'made' if tip in made else 'removed'} during the task; a copy is {kept.where}.")
+        if not self._has_result and (not self.task.allow_empty or dialogue.was_refused):
+            raise CwError(f"no changes: {' '.join(dialogue.words.split()) or 'the engine said nothing'}")
 
     def _journal(self) -> None:
-        if self.change and self.dialogue:
-            self.change.conversation, self.change.usage = self.dialogue.conversation, self.dialogue.usage
-            self.observer.journal(self.change.to_json())
+        self.change.conversation, self.change.usage = self.dialogue.conversation, self.dialogue.usage
+        self.observer.journal(self.unsaved)
 
-    def _find_fault(self, change: Change) -> str:
+    def _find_fault(self) -> str:
         """Test the snapshot. Returns what to ask of the engine, or nothing if all is well."""
+        change, space = self.change, self.space
         if marked := change.markers():
             return conflict_request(marked)
-        if not (self.setup_failure or self.test_command):
+        if not (self.setup_failure or space.test_command):
             return ""
         change.pin()
-        try:
-            if self.setup_failure:
-                self._run_setup(self.setup_command)
-            self._test()
-        finally:
-            change.files, files = "", change.files
+        change.files, files = "", change.files  # from here on they are not the engine's alone
+        if self.setup_failure:
+            self._run_setup(space.setup_command)
+        self._test()
         change.restore(files)
-        return self.test_failure and repair_request(self.test_command, self.test_failure, self.outcome.test_output)
+        return self.test_failure and repair_request(space.test_command, self.test_failure, self.outcome.test_output)
 
     def _test(self) -> None:
-        if self.test_command:
-            self._step("tests", f"tests: {self.test_command}")
-            with turn_to_test(self.shell, self.profile):
-                self.test_failure, self.outcome.test_output = self.shell("tests", self.test_command)
-            verdict = (
-                ("error", f"tests failed ({self.test_failure})") if self.test_failure else ("info", "tests passed")
-            )
-            self.transcript.say(*verdict)
+        if command := self.space.test_command:
+            self._step("tests", f"tests: {command}")
+            with turn_to_test(self.shell, self.space.profile):
+                self.test_failure, self.outcome.test_output = self.shell("tests", command)
+            if self.test_failure:
+                self.transcript.say("error", f"tests failed ({self.test_failure})")
+            else:
+                self.transcript.say("info", "tests passed")
 
     def _publish(self) -> None:
-        change, outcome = self.change, self.outcome
-        assert change
-        if self._has_result(change):
+        if self._has_result:
             self._step("commit", "commit")
-            self.commit = change.commit("", self.give_up)
+            self.delivery.make_commit()
             self._await_hub()
-            self._deliver(change, self._test_merge)
+            if self.options.push:
+                self._step("push", f"push {self.space.tips.branch}")
+            self.delivery.deliver(self._test_merge)
             if self.options.push:
                 self._pull_request()
-        self.change = None
+        else:
+            self.delivery.safe = True
+            self.change.note("Nothing needed changing.")
         if self.test_failure:
-            raise CwError(f"tests failed ({self.test_failure}): {one_line(self.test_command, 100)}")
-        outcome.status = "completed"
+            raise CwError(f"tests failed ({self.test_failure}): {one_line(self.space.test_command, 100)}")
+        self.outcome.status = "completed"
 
     def _await_hub(self, doubtful: bool = False) -> None:
         """After a long outage the hub may have given the task to another, or approved its branch."""
@@ -5369,32 +5622,20 @@ class Attempt:
                 self.cancel.sleep(0.25)
 
     def _test_merge(self, commit: str) -> None:
+        space = self.space
         self._await_hub(doubtful=True)
         self.transcript.say("info", "merged the commits that someone else pushed to the branch")
-        moved = self.tree.git.changed_paths(self.commit, commit)
-        if self.test_command and self.setup_command and any(re.search(INSTALL_INPUTS, path) for path in moved):
-            self._run_setup(self.setup_command)
+        moved = self.tree.git.changed_paths(self.delivery.commit, commit)
+        if space.test_command and space.setup_command and any(re.search(INSTALL_INPUTS, path) for path in moved):
+            self._run_setup(space.setup_command)
         self._test()
         self._step("push")
-
-    def _deliver(self, change: Change, merged: Callable[[str], None]) -> None:
-        """Put the commit on the task's branch. From then on the work is safe."""
-        outcome = self.outcome
-        if self.options.push:
-            self._step("push", f"push {self.tips.branch}")
-            pushed = push_to_branch(self.tree, self.task, self.commit, self.tips, self.give_up, merged)
-            outcome.branch, outcome.commit = pushed
-        else:
-            outcome.branch, outcome.commit = create_local_branch(self.tree, self.commit, self.tips.branch), self.commit
-        outcome.notes += change.notes
-        self.change = None
-        self.tree.remote_git.delete_refs(change.replaces)
 
     def _pull_request(self) -> None:
         outcome, clone = self.outcome, self.tree.clone
         self._step("pull request")
         self._take_stock()
-        body = pull_request_body(outcome, self.test_command, self.test_failure)
+        body = pull_request_body(outcome, self.space.test_command, self.test_failure)
         pull = PullRequest(self.task.base, outcome.branch, self.task.subject, body, bool(self.test_failure))
         outcome.pull_url, trouble = open_pull_request(clone, pull, self.tree.owner.tag("gh"), self.give_up)
         if outcome.pull_url:
@@ -5406,102 +5647,45 @@ class Attempt:
             outcome.notes.append(f"No pull request was opened: {trouble}.{advice}")
 
     def _end_early(self, error: Exception) -> None:
-        """Decide what the error means for the task, and save the work."""
         outcome = self.outcome
-        verdict = error.verdict if isinstance(error, EngineEnded) else Verdict("")
+        if isinstance(error, EngineEnded) and error.verdict.kind == "failed" and self.cancel.reason:
+            error = Cancelled(self.cancel.reason)
         try:
             check_disk(self.tree.folder.path, self.tree.clone.common)
-        except Sick as full:  # then that is why setup, the engine or the tests failed
+        except (Sick, OSError) as full:  # then that is why setup, the engine or the tests failed
             if not isinstance(error, (Cancelled, Sick)):
-                error = Sick(f"{full.message} ({one_line(explain(error), 300)})", full.fix)
-        if isinstance(error, Cancelled):
-            outcome.status = "interrupted"
-        elif isinstance(error, (Sick, OSError)):
-            outcome.status = "declined"
-        else:
-            outcome.status = {"limit": "handoff", "busy": "handoff", "login": "logged-out"}.get(verdict.kind, "failed")
-        outcome.error, outcome.reset_at, outcome.scope = explain(error), verdict.reset_at, verdict.scope
-        # A limit holds the task back unless it ends within minutes, or is met again before its reset.
-        short = verdict.reset_at < time.time() + 2 * BUSY_REST_S or time.time() < self.past.resting_until
-        outcome.bounced = outcome.status in ("declined", "logged-out") or (outcome.status == "handoff" and short)
-        if outcome.bounced and self.past.bounces >= BOUNCE_LIMIT:
-            outcome.status, outcome.bounced = "failed", False
-            outcome.error += f"\n(the task has come back to this agent {BOUNCE_LIMIT} times)"
-        if self.change:
-            try:
-                self._save(self.change, error)
-            except Exception as failure:  # the journal stays, so nothing is cleaned until recovery succeeds
-                outcome.kept = f"The work is still in {self.tree.path}: {explain(failure)}"
-
-    def _save(self, change: Change, error: Exception) -> None:
-        outcome, tree = self.outcome, self.tree
-        tree.owner.end_all()
-        reason = {"handoff": "quota handoff", "interrupted": outcome.error}.get(outcome.status, "unfinished")
-        if self.commit and self.commit not in (self.tips.base, self.tips.remote):
-            kept: Kept | None = (
-                change.keep("secret", self.commit)
-                if isinstance(error, Leak)
-                else keep_checked(change, "unpushed", self.commit)
-            )
-        else:
-            kept = save_locally(change, reason, self.give_up, known_bad=self.step_name == "commit")
-        tried = self.step_name == "push" and not isinstance(error, Cancelled)
-        if kept and kept.kind == "unpushed":
-            with suppress(CwError, Cancelled):
-                if isinstance(error, Diverged) or not self.observer.holds_task():
-                    kept = push_kept(tree, kept, self.give_up)
-                elif not tried:
-                    self.commit = kept.commit
-                    self._deliver(change, lambda _: None)
-                    return
-        outcome.notes += [note for note in change.notes if note not in outcome.error]
-        outcome.kept = f"The work is kept: {kept.describe()}" if kept else ""
-        self.change = None
+                error = Sick(f"{one_line(explain(full), 300)} ({one_line(explain(error), 300)})")
+        judge_ending(outcome, error, self.past)
+        try:
+            if self.unsaved:
+                self.tree.owner.end_all()
+                reason = {"handoff": "quota handoff", "interrupted": outcome.error}.get(outcome.status, "unfinished")
+                self.delivery.rescue(error, reason, self.observer.holds_task)
+        except Exception as failure:  # the journal stays, so nothing is cleaned until recovery succeeds
+            outcome.kept = f"The work is still in {self.tree.path}: {explain(failure)}"
 
     def _take_stock(self) -> None:
-        outcome, dialogue = self.outcome, self.dialogue
-        if dialogue:
-            outcome.usage, outcome.conversation = dialogue.usage, dialogue.conversation
-            outcome.notes = list(dict.fromkeys([*dialogue.notes, *outcome.notes]))
+        outcome = self.outcome
+        if self.engine_began:
+            outcome.usage, outcome.conversation = self.dialogue.usage, self.dialogue.conversation
+            notes = dict.fromkeys([*self.dialogue.notes, *self.change.notes, *outcome.notes])
+            outcome.notes = [note for note in notes if note not in outcome.error]
         outcome.task_usage = self.past.usage.plus(outcome.usage)
 
     def _close(self) -> None:
-        outcome = self.outcome
-        self.tree.owner.end_all()
+        outcome, done = self.outcome, self.outcome.status == "completed"
         self.give_up.set("the attempt has ended")
         self._take_stock()
-        if self.change:
-            outcome.notes += self.change.notes
-        elif self.dialogue and outcome.status == "completed" and not outcome.commit:
-            outcome.notes.append("Nothing needed changing.")
-        if outcome.status == "handoff" and self.dialogue:
-            outcome.handoff_note = self._handoff_note(self.dialogue)
-        ending = (
-            ("info", "completed") if outcome.status == "completed" else ("error", f"{outcome.status}: {outcome.error}")
-        )
+        self.tree.owner.end_all()
+        if outcome.status == "handoff":
+            git, tips = self.tree.remote_git, self.space.tips
+            outcome.handoff_note = handoff_note(outcome, self.dialogue, git, tips, bool(self.test_failure))
         self._step("")
-        self.transcript.say(*ending)
+        self.transcript.say("info" if done else "error", outcome.status + ("" if done else f": {outcome.error}"))
         record_attempt(self.tree.folder, outcome)
 
-    def _handoff_note(self, dialogue: Dialogue) -> str:
-        outcome = self.outcome
-        files = self.tree.remote_git.run(
-            "diff", "--name-status", f"{self.tips.base}...{outcome.commit or self.start.parents[0]}"
-        )
-        return paragraphs(
-            outcome.error,
-            f"Its work so far is commit {outcome.commit[:12]} of {outcome.branch}."
-            if outcome.commit
-            else outcome.kept or "It changed nothing in this attempt.",
-            files.text and f"Files changed so far:\n{shorten(redact(files.text), 3000)}",
-            dialogue.words and f"Its last words:\n{dialogue.words}",
-            dialogue.doing and f"Its last step: {one_line(self.transcript.relative(dialogue.doing), 300)}",
-            self.test_failure and f"It was repairing these failing tests:\n{last_lines(outcome.test_output, 30, 2000)}",
-            self.task.handoff_note and f"The handoff before that:\n{shorten(self.task.handoff_note, 3000)}",
-        )
 
-
-# ==== 42. Recovery ====
+# ==== 44. Recovery ====
 
 
 def recover(tree: Worktree, entry: Json | None, report: Callable[[str], None]) -> None:
@@ -5509,13 +5693,15 @@ def recover(tree: Worktree, entry: Json | None, report: Callable[[str], None]) -
     tree.owner.end_survivors()
     if entry:
         change = Change.from_json(tree, entry)
+        for name in change.leftovers.copied:
+            SECRETS.learn_file(peek(tree.clone.path / name))
         with suppress(GitError):
             tree.read_config()
         # The crash may have come after the push, and then there is nothing to save.
         pushed = tree.remote_git.resolve(f"refs/remotes/origin/{change.task.branch}^{{tree}}")
         kept = None if not change.in_turn and pushed == change.work else save_locally(change, "interrupted", Cancel())
         outcome = Outcome(change.task)
-        outcome.status, outcome.error = "interrupted", "cw was killed, or the machine went down"
+        outcome.status, outcome.error = "interrupted", CRASHED
         outcome.usage, outcome.conversation = change.usage, change.conversation
         if kept and kept.kind == "unpushed" and not change.push:
             outcome.branch = create_local_branch(tree, kept.commit, change.task.branch)
@@ -5531,10 +5717,7 @@ def recover(tree: Worktree, entry: Json | None, report: Callable[[str], None]) -
 
 def recover_node_worktree(old: Worktree, report: Callable[[str], None]) -> None:
     """The Node worker keeps a task's worktree, named after the task, when it could not push."""
-    task = Task(
-        clean_name(old.path.name) if not re.fullmatch(TASK_ID, old.path.name) else old.path.name, "", "", "", ""
-    )
-    old.record, head = {}, old.git.resolve("HEAD")
+    task, head = Task(re.sub(r"[^\w-]", "-", old.path.name, flags=re.ASCII), "", "", "", ""), old.git.resolve("HEAD")
     kept: Kept | None = None
     if head:
         old.read_config()
@@ -5559,7 +5742,7 @@ def push_stranded(tree: Worktree, cancel: Cancel, report: Callable[[str], None])
             tree.remote_git.delete_refs([kept.where])
 
 
-# ==== 43. Version ranges ====
+# ==== 45. Version ranges ====
 
 Version = tuple[int, int, int]
 PARTIAL_VERSION = r"(\d{1,16}|[xX*])(?:\.(\d{1,16}|[xX*])(?:\.(\d{1,16}|[xX*])(?:-[\w.-]+)?(?:\+[\w.-]+)?)?)?"
@@ -5604,7 +5787,7 @@ def python_range(specifiers: str) -> str:
     return re.sub(r"(?<!~)([<>=]\d+\.\d+)(?![\d.])", r"\1.0", text).replace(",", " ")
 
 
-# ==== 44. Requirements ====
+# ==== 46. Requirements ====
 
 HOOK_FILES = ("lefthook*.y*ml", ".lefthook*.y*ml", ".husky/*", ".githooks/*", ".lefthook/*/*")
 HOOK_TOOLS = {
@@ -5704,7 +5887,7 @@ def project_needs(clone: Clone, profile: Profile, notes: list[str]) -> list[Need
     return needs + [Need(tool, '"requires" in the profile') for tool in profile.requires]
 
 
-# ==== 45. Probes ====
+# ==== 47. Probes ====
 
 
 class Finding(NamedTuple):
@@ -5883,7 +6066,7 @@ def try_engine(name: str, scratch: Folder, cancel: Cancel, thorough: bool) -> Fi
         remove_tree(scratch.path)
 
 
-# ==== 46. Stored state ====
+# ==== 48. Stored state ====
 
 FORMAT = 1  # of state.json and start.json. The Node worker's files have no number.
 STATE_FIELDS: dict[str, type] = {
@@ -5966,6 +6149,11 @@ class Store:
             write_atomic(self.path, encode(text + "\n"))
             self.saved = text
 
+    def try_to_save(self, **changes: object) -> None:
+        """On a full disk the state lives on in memory, until a later try succeeds."""
+        with suppress(OSError):
+            self.save(**changes)
+
     def journal(self, entry: Json | None) -> None:
         try:
             self.save(work=entry)
@@ -5989,7 +6177,7 @@ def running_as(folder: Folder) -> str:
     return "node" if (pid := pid_in(folder)) and SYSTEM.is_node_worker(pid) else ""
 
 
-# ==== 47. Settings ====
+# ==== 49. Settings ====
 
 DEFAULT_ENGINE_TIMEOUT_MIN, DEFAULT_STALL_TIMEOUT_MIN = 90, 30
 REMEMBERED_VARIABLES = (
@@ -6084,7 +6272,7 @@ def adopt_environment(settings: Settings | None, key: str = "") -> None:
             del os.environ[name]
 
 
-# ==== 48. Hub frames ====
+# ==== 50. Hub frames ====
 
 FINAL_CLOSES = {
     4000: ("another worker on this machine took over this agent's id", "run one worker for each id"),
@@ -6098,7 +6286,7 @@ def open_hub_socket(hub: str, key: str, agent_id: str) -> WebSocket:
     """Raises Refused if it is the hub that says no. A CDN's or a proxy's refusal may pass."""
     from urllib.parse import urlencode
 
-    query = urlencode({"apiKey": key, "agentId": agent_id, "hostname": SYSTEM.hostname(), "protocol": 2})
+    query = urlencode({"apiKey": key, "agentId": agent_id, "hostname": hostname(), "protocol": 2})
     try:
         return WebSocket(f"{hub}/ws/conductor?{query}", {"Authorization": f"Bearer {key}"})
     except Rejected as answer:
@@ -6165,7 +6353,7 @@ def register_frame(settings: Settings, clone: Clone, engines: Sequence[str]) -> 
         "type": "worker.register",
         "protocol": 2,
         "version": __version__,
-        "hostname": SYSTEM.hostname(),
+        "hostname": hostname(),
         "os": SYSTEM.name,
         "repo": strip_credentials(clone.origin),
         "capabilities": settings.capabilities,
@@ -6191,7 +6379,7 @@ def outcome_frame(outcome: Outcome) -> Json:
             "executor": task.engine,
             "model": task.model or "*",
             "modelScope": outcome.scope,
-            "resetAt": iso_time(max(outcome.reset_at, time.time() + 60)),
+            "resetAt": iso_time(outcome.reset_at),
             "raw": public(outcome.error)[:500],
             "handoff": {
                 "branch": outcome.branch or task.branch,
@@ -6218,7 +6406,7 @@ def outcome_frame(outcome: Outcome) -> Json:
     }
 
 
-# ==== 49. Hub link ====
+# ==== 51. Hub link ====
 
 PROBE_EVERY_S = 10.0
 SILENCE_LIMIT_S = 25.0
@@ -6362,7 +6550,7 @@ class Link:
             hang_up(self.socket.sock)
 
 
-# ==== 50. MCP relay ====
+# ==== 52. MCP relay ====
 
 MCP_HEADERS = r"(?i)accept|content-type|last-event-id|mcp-[\w-]+|retry-after"
 MCP_TIMEOUT_S = 3600.0
@@ -6410,7 +6598,10 @@ class McpRelay:
                 relay: Any = self.server
                 relay.forward(self)
 
-            do_GET = do_DELETE = do_POST
+            do_DELETE = do_POST
+
+            def do_GET(self) -> None:
+                self.send_error(405)  # MCP's optional event stream would hold a thread long after its engine
 
             def log_message(self, format: str, *args: Any) -> None:
                 return
@@ -6446,7 +6637,7 @@ class McpRelay:
                 request.send_error(502)
 
 
-# ==== 51. Readiness ====
+# ==== 53. Readiness ====
 
 READINESS_EVERY_S = 60.0
 LOGIN_RETRY_S, LOGIN_RETRY_LIMIT_S = 30.0, 3600.0
@@ -6485,8 +6676,9 @@ class Readiness:
     def look(self) -> Callable[[], None]:
         """Probe. Returns the action that records the result."""
         prober = Prober(self.tree.clone.path, self.cancel)
-        installed, problems, unusable, retried = installed_engines(self.wanted), [], {}, {}
+        installed, problems, unusable, retried = self.installed, [], {}, {}
         try:
+            installed = installed_engines(self.wanted)
             if not self.off:
                 jobs = [partial(prober.engine_login, name) for name in installed]
                 project, *logins = in_parallel([partial(prober.project, self.tree.clone, False), *jobs])
@@ -6512,7 +6704,7 @@ class Readiness:
         return record
 
 
-# ==== 52. Reporting to the hub ====
+# ==== 54. Reporting to the hub ====
 
 PROGRESS_EVERY_S = 5.0
 HEARTBEAT_EVERY_S = 60.0
@@ -6561,7 +6753,11 @@ class Outbox:
 
         for frame in sent:
             self.last = frame
-            self.link.send(frame)
+            # The hub takes a reset time that has passed, as in a late delivery, for an hour from now.
+            soonest = (
+                {"resetAt": max(as_text(frame["resetAt"]), iso_time(time.time() + 60))} if "resetAt" in frame else {}
+            )
+            self.link.send({**frame, **soonest})
         if sent:
             self.link.confirm(settle)
 
@@ -6571,11 +6767,86 @@ class Outbox:
         return next((frame for frame in same if frame.get("attempt") == task.attempt), None)
 
 
-# ==== 53. Worker loop ====
+# ==== 55. Upkeep ====
 
-TICK_S = 1.0
 LOOK_EVERY_S = 300.0
 SICK_RETRY_S = 2.0
+
+
+class Upkeep:
+    """What an agent does with its worktree between tasks: recovery, pushing kept work, and setup ahead.
+
+    Each runs in a thread. Their trips to the disk and the origin also show whether a sick machine is well again.
+    """
+
+    def __init__(self, ahead: Ahead, store: Store, log: Log, post: Post) -> None:
+        self.ahead, self.tree, self.store, self.log, self.post = ahead, ahead.tree, store, log, post
+        self.chore: Cancel | None = None  # while one runs, no task can
+        self.recovery_due = self.pushing_due = True
+        self.sick, self.sick_wait, self.look_at = "", SICK_RETRY_S, 0.0
+
+    def start_chore(self, leaving: bool) -> bool:
+        """Returns whether the worktree is taken by a chore."""
+        state = self.store.state
+        if self.chore:
+            return True
+        if self.recovery_due and time.monotonic() >= self.look_at:
+            self._start(lambda _: recover(self.tree, state["work"], self.log.info), self._recovered)
+        elif self.pushing_due and not (leaving or self.recovery_due or self.sick or state["activeTaskId"]):
+            self.pushing_due = False
+            self._start(lambda cancel: push_stranded(self.tree, cancel, self.log.info), lambda _: None)
+        return bool(self.chore)
+
+    def _start(self, job: Callable[[Cancel], None], done: Callable[[Exception | None], None]) -> None:
+        cancel = self.chore = Cancel()
+
+        def finish(error: Exception | None, kept: int) -> None:
+            self.chore = None
+            done(error)
+            self.store.try_to_save(kept=kept)
+
+        def work() -> None:
+            error, kept = None, 1
+            try:
+                self.ahead.stop()
+                job(cancel)
+                kept = len(list_kept(self.tree.folder, self.tree.clone.path))
+            except Exception as failure:
+                error = failure
+            self.post(partial(finish, error, kept))
+
+        in_thread(work)
+
+    def _recovered(self, error: Exception | None) -> None:
+        if error:
+            self.fall_sick(f"cannot save the work in {self.tree.path}: {explain(error)}")
+        else:
+            self.recovery_due, self.store.state["work"] = False, None
+
+    def fall_sick(self, why: str) -> None:
+        self.sick, self.look_at = why, time.monotonic() + self.sick_wait
+        self.sick_wait = min(self.sick_wait * 2, READINESS_EVERY_S)
+
+    def look_if_due(self) -> None:
+        if time.monotonic() >= self.look_at and not self.recovery_due and not self.ahead.running:
+            self.look_at = math.inf
+            self.ahead.begin(self.store.state["base"] or "", lambda error: self.post(partial(self._looked, error)))
+
+    def _looked(self, error: Exception | None) -> None:
+        if isinstance(error, Cancelled):
+            self.look_at = min(self.look_at, time.monotonic())
+        elif isinstance(error, (Sick, OSError, GitError)):
+            self.fall_sick(explain(error))
+        else:
+            if error:
+                self.log.info(f"nothing was set up ahead: {explain(error)}")
+            self.sick, self.sick_wait, self.look_at = "", SICK_RETRY_S, time.monotonic() + LOOK_EVERY_S
+            SYSTEM.release_memory()
+
+
+# ==== 56. Worker loop ====
+
+TICK_S = 1.0
 GOODBYE_WAIT_S = 5.0
 RECLAIM_AFTER_S = 25 * 60.0  # a hub gives a silent worker's task away after 30 minutes
 # Ways of leaving, from the least urgent to the most. A later request can only hasten an earlier one.
@@ -6594,15 +6865,14 @@ class Worker(Observer, LinkHandler):
         self.link = Link(settings, key, self.post, self)
         self.outbox, self.relay = Outbox(store, self.link), McpRelay(settings.hub, key)
         self.readiness, self.ahead = Readiness(settings, tree), Ahead(tree, settings.timeouts.engine)
+        self.upkeep, self._save = Upkeep(self.ahead, store, log, self.post), store.try_to_save
         self.offer: Task | None = None
         self.attempt: Attempt | None = None
         self.progress: Progress | None = None
-        self.chore: Cancel | None = None  # recovery, or the push of kept work
-        self.recovery_due = self.stranded_due = True
-        self.revoked = self.doubted = False  # of the held task: taken from us, or not yet confirmed on this link
+        self.doubted = False  # the hub has not yet confirmed, on this link, that the task is ours
+        self.revoked = self.taken_away = False  # the running task is ours no more; and that happened unseen
         self.heard_at = self.clock = time.time()
         self.idle_since = self.ticked_at = time.monotonic()
-        self.sick, self.sick_wait, self.look_at = "", SICK_RETRY_S, 0.0
         self.told_state = self.told_engines = ""
         self.leaving, self.leave_by, self.finished = "", math.inf, False
         self.goodbye: WebSocket | None = None  # the socket on which it was said
@@ -6620,6 +6890,7 @@ class Worker(Observer, LinkHandler):
         finally:
             self.readiness.cancel.set("leaving")
             self.link.close()
+            self.relay.token = ""
             self.ahead.stop()
             with suppress(CwError, OSError):
                 if not self.state["work"]:
@@ -6645,11 +6916,6 @@ class Worker(Observer, LinkHandler):
             event()
         except Exception as error:  # a worker must outlive whatever one event does
             self.log.write("ERROR", explain(error))
-
-    def _save(self, **changes: object) -> None:
-        """On a full disk the state lives on in memory, and the next tick tries again."""
-        with suppress(OSError):
-            self.store.save(**changes)
 
     def _tick(self) -> None:
         now, clock = time.monotonic(), time.time()
@@ -6733,7 +6999,7 @@ class Worker(Observer, LinkHandler):
                 self._revoke(held.id, "reassigned")
             self.offer = task
             self.doubted = self.doubted and bool(self.attempt)
-            self.stranded_due = self.stranded_due and not task.resumed
+            self.upkeep.pushing_due = self.upkeep.pushing_due and not task.resumed
 
     def _revoke(self, task_id: str, reason: str) -> None:
         if self.offer and self.offer.id == task_id:
@@ -6742,10 +7008,10 @@ class Worker(Observer, LinkHandler):
             self.log.info(f"task {task_id}: revoked ({reason})")
             self.state["activeTaskId"], self.told_state = None, ""
             if self.attempt:
-                self.revoked = True
+                self.revoked, self.taken_away = True, self.doubted
                 self.attempt.interrupt("revoked")
             else:
-                self.doubted, self.stranded_due = False, True
+                self.doubted, self.upkeep.pushing_due = False, True
 
     def _decline(self, task_id: str, attempt: int | None, reason: str) -> None:
         self.log.info(f"task {task_id}: declined ({reason})")
@@ -6764,7 +7030,7 @@ class Worker(Observer, LinkHandler):
             self._register()
 
     def _obstacles(self) -> list[str]:
-        return [*filter(None, [self.sick]), *self.readiness.obstacles()]
+        return [*filter(None, [self.upkeep.sick]), *self.readiness.obstacles()]
 
     def _wanted_state(self) -> str:
         occupied = self.attempt and not self.revoked
@@ -6785,8 +7051,13 @@ class Worker(Observer, LinkHandler):
             self._decline(offer.id, offer.attempt, "busy")
         if self.progress and not self.revoked:
             self.progress.send_if_due()
-        if not self.attempt and not self.chore:
-            self._use_worktree()
+        if not self.attempt and not self.upkeep.start_chore(bool(self.leaving)):
+            if self.leaving:
+                self._say_goodbye()
+            elif not self.offer:
+                self.upkeep.look_if_due()
+            elif self.readiness.known and not self.upkeep.recovery_due:
+                self._take(self.offer)
         if self.readiness.is_due() and not self.leaving:
             self.readiness.looking = True
             in_thread(lambda: self.post(self.readiness.look()))
@@ -6801,80 +7072,21 @@ class Worker(Observer, LinkHandler):
             self.log.info("; ".join(["not ready" if obstacles else "ready", *reasons]))
             self._save(notReady=obstacles, signedOut=signed_out)
 
-    def _use_worktree(self) -> None:
-        due = time.monotonic() >= self.look_at
-        if self.recovery_due and due:
-            self._start_chore(lambda _: recover(self.tree, self.state["work"], self.log.info), self._recovered)
-        elif self.leaving:
-            self._say_goodbye()
-        elif self.recovery_due:
-            return
-        elif self.stranded_due and not self.sick and not self.state["activeTaskId"]:
-            self.stranded_due = False
-            self._start_chore(lambda cancel: push_stranded(self.tree, cancel, self.log.info), lambda _: None)
-        elif self.offer:
-            if self.readiness.known:
-                self._take(self.offer)
-        elif due and not self.ahead.running:
-            self.look_at = math.inf
-            self.ahead.begin(self.state["base"] or "", lambda error: self.post(partial(self._looked, error)))
-
-    def _start_chore(self, job: Callable[[Cancel], None], done: Callable[[Exception | None], None]) -> None:
-        cancel = self.chore = Cancel()
-
-        def finish(error: Exception | None, kept: int) -> None:
-            self.chore = None
-            done(error)
-            self._save(kept=kept)
-
-        def work() -> None:
-            error = None
-            try:
-                self.ahead.stop()
-                job(cancel)
-            except Exception as failure:
-                error = failure
-            self.post(partial(finish, error, len(list_kept(self.tree.folder, self.tree.clone.path))))
-
-        in_thread(work)
-
-    def _recovered(self, error: Exception | None) -> None:
-        if error:
-            self._fall_sick(f"cannot save the work in {self.tree.path}: {explain(error)}")
-        else:
-            self.recovery_due, self.state["work"] = False, None
-
-    def _fall_sick(self, why: str) -> None:
-        self.sick, self.look_at = why, time.monotonic() + self.sick_wait
-        self.sick_wait = min(self.sick_wait * 2, READINESS_EVERY_S)
-
-    def _looked(self, error: Exception | None) -> None:
-        """The idle worktree's trip to the base's tip is also the test of a sick machine's recovery."""
-        if isinstance(error, Cancelled):
-            self.look_at = min(self.look_at, time.monotonic())
-        elif isinstance(error, (Sick, OSError, GitError)):
-            self._fall_sick(explain(error))
-        else:
-            if error:
-                self.log.info(f"nothing was set up ahead: {explain(error)}")
-            self.sick, self.sick_wait, self.look_at = "", SICK_RETRY_S, time.monotonic() + LOOK_EVERY_S
-            SYSTEM.release_memory()
-
     # -- The task --
 
     def _take(self, task: Task) -> None:
         self.offer, usable = None, self.readiness.engines
         engine = task.engine or usable[0]
         if engine not in usable:  # one that is only signed out will be back, so it must not bar us for good
-            lacking = f"executor {engine} not available on {SYSTEM.hostname()}"
+            lacking = f"executor {engine} not available on {hostname()}"
             self._decline(task.id, task.attempt, "busy" if engine in self.readiness.unusable else lacking)
             return
         task = task._replace(engine=engine, model=task.model or ENGINES[engine].default_model())
         options = Options(self.settings.timeouts, self.settings.repair_rounds, mcp=self.relay.admit())
         about = {"id": task.id, "key": task.label, "title": one_line(task.title, 200), "attempt": task.attempt}
-        self.revoked = self.doubted = False
+        self.revoked = self.taken_away = self.doubted = False
         self.heard_at = time.time()
-        attempt = self.attempt = Attempt(self.tree, self.ahead, task, options, self)
+        attempt = self.attempt = Attempt(self.ahead, task, options, self)
         self.progress = Progress(self.link, attempt)
         self._save(activeTaskId=task.id, task={**about, "engine": engine, "step": "workspace", "since": time.time()})
         self.link.send({"type": "task.accept", "taskId": task.id})
@@ -6906,7 +7118,7 @@ class Worker(Observer, LinkHandler):
             self.post(lambda: None)
 
     def holds_task(self, doubtful: bool = False) -> bool:
-        if self.doubted and (self.revoked or doubtful):
+        if self.taken_away or (self.doubted and doubtful):
             return False
         return time.time() - self.heard_at < RECLAIM_AFTER_S
 
@@ -6915,18 +7127,15 @@ class Worker(Observer, LinkHandler):
         if self.progress and not self.revoked:
             self.progress.flush()
         self.attempt = self.progress = None
-        self.relay.token, self.idle_since, self.look_at = "", time.monotonic(), 0.0
-        self.recovery_due = bool(attempt.change)
-        state.update(task=None, work=attempt.change.to_json() if attempt.change else None)
-        state.update(
-            base=task.base if attempt.opened else state["base"],
-            kept=state.get("kept") or int(bool(outcome.kept or attempt.change)),
-        )
+        self.relay.token, self.idle_since = "", time.monotonic()
+        self.upkeep.recovery_due, self.upkeep.look_at = bool(attempt.unsaved), 0.0
+        state.update(task=None, work=attempt.unsaved, kept=state.get("kept") or int(attempt.left_work))
+        state["base"] = task.base if attempt.opened else state["base"]
         resting = {name: until for name, until in (state["resting"] or {}).items() if as_number(until) > time.time()}
         resting.pop(task.engine, None)
         state["resting"] = {**resting, **({task.engine: outcome.reset_at} if outcome.status == "handoff" else {})}
         if outcome.status == "declined":
-            self._fall_sick(outcome.error)
+            self.upkeep.fall_sick(outcome.error)
         elif outcome.status == "logged-out":
             self.readiness.was_refused(task.engine)
             self._register()
@@ -6950,9 +7159,8 @@ class Worker(Observer, LinkHandler):
         path = self.tree.folder / "worker.stop"
         if os.path.exists(path):
             way = peek(path).strip()
-            if way != "reload" or self.link.registered:  # a new version is judged by whether it registers
-                path.unlink()
-                self.leave(way if way in LEAVING[1:] else "stop", "asked to")
+            path.unlink()
+            self.leave(way if way in LEAVING[1:] else "stop", "asked to")
 
     def leave(self, way: str, why: str) -> None:
         if LEAVING.index(way) <= LEAVING.index(self.leaving):
@@ -6962,16 +7170,19 @@ class Worker(Observer, LinkHandler):
         if way in ("restart", "stop"):
             if self.attempt:
                 self.attempt.interrupt("stopping")
-            if self.chore:
-                self.chore.set("stopping")
+            if self.upkeep.chore:
+                self.upkeep.chore.set("stopping")
 
     def _say_goodbye(self) -> None:
         """Stay until the hub has read that we are busy: an offer that we never answer is held for 30 minutes."""
         if self.leave_by == math.inf:
-            patient = self.leaving == "done" and self.outbox.frames  # nobody will start this agent again
-            self.leave_by = time.monotonic() + (
-                RECLAIM_AFTER_S if patient else GOODBYE_WAIT_S if self.link.socket else 0
-            )
+            patience = GOODBYE_WAIT_S if self.link.socket or self.outbox.frames else 0
+            # A new version is judged by whether it registers. And nobody will start a throwaway agent again.
+            if self.leaving == "reload" or (self.leaving == "done" and self.outbox.frames):
+                patience = 1e9 if self.leaving == "reload" else RECLAIM_AFTER_S
+            self.leave_by = time.monotonic() + patience
+            if not self.link.socket:
+                self.link.retry_now.set()
             self.goodbye = None
         if self.link.socket and self.goodbye is not self.link.socket:
             deadline, self.goodbye = self.leave_by, self.link.socket
@@ -6982,7 +7193,7 @@ class Worker(Observer, LinkHandler):
         self.finished = self.finished or time.monotonic() >= self.leave_by
 
 
-# ==== 54. Terminal ====
+# ==== 57. Terminal ====
 
 COLOURS = {"green": 32, "red": 31, "yellow": 33, "dim": 2}
 MARKS = {"ok": ("✓", "green"), "fail": ("✗", "red"), "warn": ("!", "yellow")}
@@ -7045,18 +7256,25 @@ def ask(question: str, default: bool) -> bool | None:
     return answer.strip().lower() in ("y", "yes") or (default and answer != "" and not answer.strip())
 
 
-def on_stop_signals(handler: Callable[[], object]) -> None:
+def on_stop_signals(handler: Callable[[bool], object]) -> None:
+    """The handler is told whether someone insists. A closing terminal or a logout sends several, and does not."""
     import signal
 
+    seen: list[int] = []
+
+    def handle(number: int, _: object) -> None:
+        seen.append(number)
+        handler(number in (signal.SIGINT, signal.SIGTERM) and seen.count(number) > 1)
+
     for number in SYSTEM.stop_signals():
-        signal.signal(number, lambda *_: handler())
+        signal.signal(number, handle)
 
 
-def raise_interrupt() -> NoReturn:
+def raise_interrupt(insistent: bool) -> NoReturn:
     raise KeyboardInterrupt
 
 
-# ==== 55. This program ====
+# ==== 58. This program ====
 
 FILE_NAME = "cortex_worker.py"
 # Run as a script, Python would compile the whole file on every start. This uses the cached bytecode.
@@ -7089,7 +7307,7 @@ def command_for(file: Path) -> list[str]:
     return [base_python(), "-I", "-S", *(["-c", LOADER] if cached else []), str(file)]
 
 
-# ==== 56. Choosing agent, hub and key ====
+# ==== 59. Choosing agent, hub and key ====
 
 Args = argparse.Namespace
 
@@ -7106,7 +7324,7 @@ def ide_entries(repo: Path, problems: list[str]) -> list[McpEntry]:
             entries.append(read())
         except (ValueError, OSError) as error:
             problems.append(f"{name} cannot be read: {error}")
-    return list(filter(None, entries))
+    return [entry for entry in entries if entry and entry.url]
 
 
 def given_key(args: Args) -> str:
@@ -7165,7 +7383,7 @@ def default_agent_id(args: Args) -> str:
     name = args.repo.rstrip("/").removesuffix(".git") if is_url(args.repo or "") else str(repo_path(args))
     if not args.repo:  # from a subfolder too, the agent is the repository's
         name = str(next((path for path in (Path(name), *Path(name).parents) if (path / ".git").exists()), name))
-    return clean_name(f"{SYSTEM.hostname()}-{last_part(name)}")
+    return clean_name(f"{hostname()}-{last_part(name)}")
 
 
 def named_agent(args: Args) -> str:
@@ -7225,7 +7443,7 @@ def settings_to_inspect(args: Args) -> Settings:
 def clone_into(folder: Folder, url: str) -> Path:
     """For `--repo URL`: a clone of the agent's own, which goes when the agent does."""
     target, staged = folder / "repo", folder / "repo.new"
-    SECRETS.learn({"the origin's address": url})
+    SECRETS.learn([("the origin's address", url)])
     if not target.exists():
         remove_tree(staged)
         say(f"cloning {url}", to_stderr=True)
@@ -7242,7 +7460,7 @@ def clone_into(folder: Folder, url: str) -> Path:
     return target
 
 
-# ==== 57. cw run ====
+# ==== 60. cw run ====
 
 
 class RunDisplay(Observer):
@@ -7295,11 +7513,7 @@ def task_from_flags(args: Args, clone: Clone, engine: str) -> Task:
 def choose_engine(args: Args, settings: Settings) -> str:
     if args.exec:
         return ShellEngine.name
-    wanted = [args.engine] if args.engine else list(settings.engines)
-    installed = installed_engines(wanted)
-    if not installed:
-        hints = "; ".join(install_hint(ENGINES[name]) for name in wanted)
-        raise CwError(f"no engine is installed (looked for {', '.join(wanted)})", f"use --exec CMD, or: {hints}")
+    installed = need_engine([args.engine] if args.engine else settings.engines, settings.env)
     if len(installed) == 1:
         return installed[0]
     prober = Prober(Path.home())
@@ -7345,17 +7559,18 @@ def run_in_foreground(attempt: Attempt) -> Outcome:
     """In a thread, so that the signal handler never waits for a lock that the code under it holds."""
     import queue
 
-    events: queue.SimpleQueue[Outcome | None] = queue.SimpleQueue()
-    on_stop_signals(partial(events.put, None))
+    events: queue.SimpleQueue[Outcome | bool] = queue.SimpleQueue()
+    on_stop_signals(events.put)
     in_thread(lambda: events.put(attempt.run()))
     while True:
         with suppress(queue.Empty):
-            if outcome := events.get(timeout=TICK_S):  # Windows delivers no signal during an endless wait
-                return outcome
-            if attempt.cancel.reason:
-                attempt.give_up.set("interrupted")
-            warn("stopping, and saving the work" + (" on this machine only" if attempt.cancel.reason else ""))
+            event = events.get(timeout=TICK_S)  # Windows delivers no signal during an endless wait
+            if isinstance(event, Outcome):
+                return event
             attempt.interrupt("interrupted")
+            if event:
+                attempt.give_up.set("interrupted")
+            warn("stopping, and saving the work" + (" on this machine only" if event else ""))
 
 
 def say_outcome(outcome: Outcome, push: bool, log: Path | None) -> None:
@@ -7396,14 +7611,12 @@ def cmd_run(args: Args) -> int:
         store.save(running=True)
         push, display = bool(clone.origin) and not args.no_push, RunDisplay(store, args.json)
         options = Options(settings.timeouts, settings.repair_rounds, push, args.exec or "", keep_tracking_ref=True)
-        attempt = display.attempt = Attempt(tree, Ahead(tree, 0), task, options, display)
+        attempt = display.attempt = Attempt(Ahead(tree, 0), task, options, display)
         outcome = run_in_foreground(attempt)
         with suppress(OSError, CwError):  # the result matters more, and the next run tidies up
-            kept = store.state.get("kept") or int(bool(outcome.kept))
-            store.save(
-                work=attempt.change.to_json() if attempt.change else None, running=bool(attempt.change), kept=kept
-            )
-            if not attempt.change:
+            kept = store.state.get("kept") or int(attempt.left_work)
+            store.save(work=attempt.unsaved, running=bool(attempt.unsaved), kept=kept)
+            if not attempt.unsaved:
                 tree.release()
     finally:
         lock.release()
@@ -7421,7 +7634,7 @@ def cmd_run(args: Args) -> int:
     return {"completed": 0, "interrupted": 130}.get(outcome.status, 1)
 
 
-# ==== 58. Removing an agent ====
+# ==== 61. Removing an agent ====
 
 
 def service_receipt(folder: Folder) -> Json | None:
@@ -7465,6 +7678,11 @@ def unpushed_work(folder: Folder) -> list[str]:
     recover(tree, store.state["work"], warn)
     store.save(work=None, running=False, kept=1)
     found = [kept.describe() for kept in list_kept(folder, tree.clone.path) if kept.is_only_copy]
+    found += [
+        f"the outcome of {frame['taskId']}, which the hub lacks"
+        for frame in store.state["outbox"]
+        if frame["type"] != "task.decline"
+    ]
     if is_inside(tree.clone.path, folder.path):  # what `cw run --repo URL --no-push` made
         tree.release()
         local = tree.remote_git("log", "--format=%D", "--branches", "--not", "--remotes").split("\n")
@@ -7490,14 +7708,22 @@ def remove_agent(folder: Folder, lock: FileLock) -> None:
 
 
 @contextmanager
-def stopped_agent(folder: Folder) -> Iterator[FileLock]:
+def stopped_agent(folder: Folder, inherited: int | None = None) -> Iterator[FileLock]:
+    """Hold the folder. `inherited` is the descriptor of a lock that this process held before an update."""
     lock = agent_lock(folder)
-    if running_as(folder) == "node" or not wait_until(lock.try_acquire, 0.5):  # `cw ls` holds it for an instant
+    lock.descriptor = inherited
+    if inherited is not None:
+        os.set_inheritable(inherited, False)
+    elif running_as(folder) == "node" or not wait_until(lock.try_acquire, 0.5):  # `cw ls` holds it for an instant
         pid = f" (pid {pid_in(folder)})" if pid_in(folder) else ""
         raise CwError(f"{folder.name} is already running{pid}", f"stop it first with `cw stop {folder.name}`")
     try:
+        with suppress(OSError):  # a full disk must not keep an agent from starting, or from being removed
+            write_atomic(folder / "worker.pid", encode(f"{os.getpid()}\n"))
         yield lock
     finally:
+        if lock.descriptor is not None:
+            (folder / "worker.pid").unlink(missing_ok=True)
         lock.release()
 
 
@@ -7519,7 +7745,7 @@ def cmd_rm(args: Args) -> int:
     return 0
 
 
-# ==== 59. Replacing this file ====
+# ==== 62. Replacing this file ====
 
 HUB_ROUTES = ("/conductor/worker.py", "/conductor/worker.mjs")
 
@@ -7574,118 +7800,148 @@ def roll_back(file: Path, only_from: bytes | None = None) -> str:
         return version_in(file.read_bytes())
 
 
-# ==== 60. cw start ====
+# ==== 63. Being an agent ====
 
-START_WAIT_S = 20.0
 RELOAD_EXIT = 75  # asks the supervisor of a Windows service to start the new version
 
 
-def handover(settings: Settings, key: str, **more: object) -> bytes:
-    """What a worker is started with. It goes by stdin, as an environment can be read from outside."""
-    return encode(json.dumps({"settings": settings.to_json(), "givenKey": settings.api_key, "key": key, **more}) + "\n")
+class Launch(NamedTuple):
+    """What a worker is started with. Between processes it goes by stdin, as an environment can be read from outside.
 
+    An old version hands this to a new one at an update, so its fields only ever grow.
+    """
 
-def worker_command(settings: Settings) -> list[str]:
-    return [*command_for(this_file()), "start", settings.folder.name, "--handover"]
+    settings: Settings
+    key: str
+    quiet: bool = True
+    trial: bool = False  # register as busy, and leave
+    supervised: bool = False
+    lock: int | None = None
+
+    def to_line(self) -> bytes:
+        settings = {**self.settings.to_json(), "apiKey": self.settings.api_key}
+        return encode(json.dumps({**self._asdict(), "settings": settings}) + "\n")
+
+    @staticmethod
+    def from_line(line: bytes) -> Launch:
+        given = {name: value for name, value in parse_json(line).items() if name in Launch._fields}
+        return Launch(**{**given, "settings": Settings.from_json(given["settings"])})
+
+    @property
+    def command(self) -> list[str]:
+        return [*command_for(this_file()), "start", self.settings.folder.name, "--handover"]
 
 
 def preflight(settings: Settings) -> Clone:
     clone = Clone(Path(settings.repo))
     clone.need_origin()
-    for name in settings.engines:
-        ENGINES[name].extra_args()
-    if not installed_engines(settings.engines):
-        hints = "; ".join(install_hint(ENGINES[name]) for name in settings.engines)
-        raise CwError(f"no engine is installed (looked for {', '.join(settings.engines)})", hints)
+    need_engine(settings.engines, settings.env)
     return clone
 
 
-def register_once(settings: Settings, key: str) -> int:
-    """The trial of a new version: register, as busy so that no task comes, and leave."""
-    preflight(settings)
-    socket = open_hub_socket(settings.hub, key, settings.agent_id)
-    for frame in ({"type": "status.update", "state": "busy"}, register_frame(settings, Clone(Path(settings.repo)), [])):
-        socket.send(encode(json.dumps(frame)))
-    while parse_frame(*socket.receive()).get("type") != "registered":
-        continue
-    socket.say_goodbye()
-    return 0
-
-
-def new_version_registers(settings: Settings, key: str, store: Store, log: Log) -> bool:
-    source = this_file().read_bytes()
-    ran = run(worker_command(settings), 2 * NETWORK_TIMEOUT_S, stdin=handover(settings, key, trial=True))
-    error = None
-    if ran.code:
-        error = f"the new version cannot register ({one_line(last_lines(ran.why, 2, 600), 300)})"
-        with suppress(CwError):
-            error += f"; went back to v{roll_back(this_file(), source)}"
-        log.warn(error)
-    store.save(reload={"at": time.time(), "error": error})
-    return not error
-
-
-def serve(settings: Settings, key: str, log: Log, supervised: bool = False) -> int:
-    """Be the agent, in this process."""
-    folder = settings.folder
-    adopt_environment(settings, key)
-    clone = preflight(settings)
+def serve(launch: Launch) -> int:
+    """Be the agent, in this process. Returns RELOAD_EXIT if a new version should take over and could not here."""
+    settings, folder = launch.settings, launch.settings.folder
+    log = Log(folder, None if launch.quiet else say)
+    adopt_environment(settings, launch.key)
+    clone, way = preflight(settings), ""
+    for name in settings.engines:
+        ENGINES[name].extra_args()
     folder.create()
-    with stopped_agent(folder) as lock:
-        way = ""
+    with stopped_agent(folder, launch.lock) as lock:
         try:
-            write_atomic(folder / "worker.pid", encode(f"{os.getpid()}\n"))
-            (folder / "worker.stop").unlink(missing_ok=True)
+            if launch.lock is None:
+                (folder / "worker.stop").unlink(missing_ok=True)
+            leave_other_clone(folder, clone)
             save_settings(settings._replace(repo=str(clone.path)), log.warn)
             os.chdir(clone.path)  # a folder in use cannot be deleted on Windows, nor unmounted elsewhere
-            way = work_until_told(settings, key, Worktree(folder, clone), log)
+            way = work_until_told(launch, Worktree(folder, clone), log)
+            if way == "reload" and not launch.trial and lock.descriptor:
+                SYSTEM.become(launch.command, launch._replace(lock=lock.descriptor).to_line(), lock.descriptor)
+                return RELOAD_EXIT
         except CwError as error:
-            log.echo = None
-            log.write("ERROR", str(error))
+            Log(folder).write("ERROR", str(error))
             raise
         finally:
-            (folder / "worker.pid").unlink(missing_ok=True)
             if settings.ephemeral and not way.endswith(("restart", "reload")) and may_vanish(folder, log):
                 os.chdir(Path.home())
                 remove_agent(folder, lock)
-    if way != "reload":
-        return 0
-    SYSTEM.become(worker_command(settings), handover(settings, key, quiet=not log.echo))
-    return RELOAD_EXIT if supervised else start_daemon(settings, key)
+    return 0
+
+
+def leave_other_clone(folder: Folder, clone: Clone) -> None:
+    """An agent's worktree and kept work live in one clone, and would be forgotten there."""
+    old = worktree_of(folder)
+    if old and not is_inside(old.clone.common, clone.common):
+        if work := unpushed_work(folder):
+            problem = f"{folder.name} still has work in {old.clone.path}: {'; '.join(work)}"
+            raise CwError(problem, "give this agent another name")
+        old.release()
+        old.discard()
 
 
 def save_settings(settings: Settings, report: Callable[[str], None]) -> None:
     try:
-        read_settings(settings.folder)
-    except Damaged as damage:
-        report(damage.set_aside())
-    write_json(settings.folder / "start.json", settings.to_json())
+        try:
+            read_settings(settings.folder)
+        except Damaged as damage:
+            report(damage.set_aside())
+        write_json(settings.folder / "start.json", settings.to_json())
+    except OSError as error:
+        report(f"the settings were not saved for a restart: {explain(error)}")
 
 
-def work_until_told(settings: Settings, key: str, tree: Worktree, log: Log) -> str:
+def work_until_told(launch: Launch, tree: Worktree, log: Log) -> str:
+    """Returns the way of leaving. "reload" means that the new version has passed its trial."""
     tree.owner.take_charge()
-    store, signals = Store(tree, log.warn), []
-    workers: list[Worker] = []
+    store, signalled = Store(tree, log.warn), threading.Event()
+    log.info(f"cw {__version__} starts in {tree.clone.path}, for {launch.settings.hub}")
+    worker = Worker(launch.settings, launch.key, tree, store, log)
 
     def exit_at_once() -> None:  # the journal has the work, and the next start saves it
         SYSTEM.exiting = True
         tree.owner.end_all()
         os._exit(130)
 
-    def on_signal() -> None:
-        signals.append(True)
-        if len(signals) > 1:
-            in_thread(exit_at_once)
-        workers[-1].post(partial(workers[-1].leave, "stop", "a signal came"))
+    def on_signal(insistent: bool) -> None:
+        worker.post(partial(worker.leave, "stop", "a signal came"))
+        in_thread(exit_at_once if insistent else signalled.set)
 
-    log.info(f"cw {__version__} starts in {tree.clone.path}, for {settings.hub}")
-    workers.append(Worker(settings, key, tree, store, log))
     on_stop_signals(on_signal)
-    in_thread(partial(SYSTEM.listen, tree.folder, lambda: workers[-1].post(workers[-1].read_request)))
-    while (way := workers[-1].run()) == "reload" and not new_version_registers(settings, key, store, log):
-        workers[-1] = Worker(settings, key, tree, store, log)
+    in_thread(partial(SYSTEM.listen, tree.folder, lambda: worker.post(worker.read_request)))
+    again = launch.trial
+    while True:
+        if again:
+            worker.leave("reload", "for a trial of a new version")
+        worker.post(worker.read_request)
+        if (way := worker.run()) != "reload" or launch.trial:
+            break
+        passed = try_new_version(launch, store, log)
+        if signalled.is_set() or (passed and not (tree.folder / "worker.stop").exists()):
+            way = "stop" if signalled.is_set() else way
+            break
+        worker, again = Worker(launch.settings, launch.key, tree, store, log), passed is None
     log.info("stopped")
     return way
+
+
+def try_new_version(launch: Launch, store: Store, log: Log) -> bool | None:
+    """Have the new file register as this agent, from a scratch folder. None if the hub is away, so nobody can tell."""
+    settings, source, error = launch.settings._replace(api_key="", ephemeral=False), this_file().read_bytes(), None
+    scratch, trial = settings.folder / "trial", Launch(settings, launch.key, trial=True)
+    ran = run(trial.command, 2 * NETWORK_TIMEOUT_S, stdin=trial.to_line(), env={"CORTEX_WORKER_HOME": str(scratch)})
+    remove_tree(scratch)
+    if ran.code:
+        try:
+            open_hub_socket(settings.hub, launch.key, f"doctor-{os.urandom(3).hex()}").sock.close()
+        except CwError:
+            return None
+        error = f"the new version cannot register ({one_line(last_lines(ran.why, 2, 600), 300)})"
+        with suppress(CwError):
+            error += f"; went back to v{roll_back(this_file(), source)}"
+        log.warn(error)
+    store.try_to_save(reload={"at": time.time(), "error": error})
+    return not error
 
 
 def may_vanish(folder: Folder, log: Log) -> bool:
@@ -7695,7 +7951,6 @@ def may_vanish(folder: Folder, log: Log) -> bool:
         if work and (tree := worktree_of(folder)):
             push_stranded(tree, Cancel(), log.info)
             work = unpushed_work(folder)
-        work += [f"the unsent outcome of {frame['taskId']}" for frame in read_state(folder)["outbox"]]
     except (CwError, OSError) as error:
         work = [explain(error)]
     if work:
@@ -7703,82 +7958,92 @@ def may_vanish(folder: Folder, log: Log) -> bool:
     return not work
 
 
-def await_registration(folder: Folder, since: list[int], exit_code: Callable[[], int | None], log_size: int) -> int:
-    """Tell the truth about an agent that has just been started in the background."""
+# ==== 64. cw start ====
+
+START_WAIT_S = 20.0
+
+
+@contextmanager
+def starting(folder: Folder) -> Iterator[list[Callable[[], int | None]]]:
+    """Around the start of an agent in the background: wait for it, and tell the truth about it.
+
+    The block adds a function that gives the agent's exit code once it has one.
+    """
+    before, log_size = file_stamp(folder / "state.json"), (file_stamp(folder / "worker.log") or [0, 0, 0])[2]
+    exit_codes: list[Callable[[], int | None]] = []
+    yield exit_codes
     state: Json = {}
 
     def settled() -> bool:
         with suppress(CwError, OSError):
-            state.update(read_state(folder) if file_stamp(folder / "state.json") != since else {})
+            state.update(read_state(folder) if file_stamp(folder / "state.json") != before else {})
         live = state.get("pid") == pid_in(folder) and state.get("link") in ("connected", "reconnecting")
-        return live or exit_code() is not None
+        return live or exit_codes[0]() is not None
 
     wait_until(settled, START_WAIT_S)
-    if exit_code():
-        lines = peek(folder / "worker.log", 2 * AGENT_LOG_LIMIT).encode()[log_size:]
-        errors = re.findall(r"(?m)^\S+ ERROR (.*)", decode(lines)) or [last_lines(decode(lines), 5, 1000)]
-        error = Refused if exit_code() == 2 else CwError
-        raise error(errors[-1].replace(" fix: ", "\nfix: ") or f"{folder.name} exited with code {exit_code()}")
-    about = f"{folder.name} is running (pid {state.get('pid')})"
-    if exit_code() == 0:
+    code, log = exit_codes[0](), f"log: {folder / 'worker.log'}"
+    about = f"{folder.name} is running (pid {pid_in(folder)})"
+    if code == 0:
         say(f"{folder.name} has already finished")
+    elif code or not running_as(folder):
+        logged = decode(encode(peek(folder / "worker.log", 2 * AGENT_LOG_LIMIT))[log_size:])
+        said = (re.findall(r"(?m)^\S+ ERROR (.*)", logged) or [last_lines(logged, 5, 1000).removeprefix("cw: ")])[-1]
+        raise (Refused if code == 2 else CwError)(
+            said.replace(" fix: ", "\nfix: ") or f"{folder.name} did not start; {log}"
+        )
     elif state.get("link") == "connected":
-        say(f"{about}, connected to the hub\nlog: {folder / 'worker.log'}")
+        say(f"{about}, connected to the hub\n{log}")
     else:
         why = state.get("linkError") or "no answer yet"
-        say(f"{about}, but the hub is unreachable, and it keeps trying: {why}\nlog: {folder / 'worker.log'}", "yellow")
+        say(f"{about}, but the hub is unreachable, and it keeps trying: {why}\n{log}", "yellow")
+
+
+def start_daemon(launch: Launch) -> int:
+    import subprocess
+
+    folder, pipe = launch.settings.folder, subprocess.PIPE
+    folder.create()
+    with stopped_agent(folder):
+        env = {name: value for name, value in os.environ.items() if launch.key not in value or len(launch.key) < 8}
+    try:
+        with starting(folder) as exit_codes, open_private(folder / "worker.log", "ab") as log:
+            # An ephemeral agent that is refused takes its log with it.
+            streams = {
+                "stdin": pipe,
+                "stdout": subprocess.DEVNULL,
+                "stderr": pipe if launch.settings.ephemeral else log,
+            }
+            child: Any = SYSTEM.spawn_detached(launch.command, env=env, cwd=Path.home(), **streams)
+            exit_codes.append(child.poll)
+            with suppress(OSError), child.stdin:
+                child.stdin.write(launch._replace(quiet=True, lock=None).to_line())
+    except CwError as error:
+        said = decode(child.stderr.read()).strip().removeprefix("cw: ") if child.stderr and child.poll() else ""
+        raise type(error)(said) if said else error from None
     return 0
 
 
-def start_daemon(settings: Settings, key: str) -> int:
-    import subprocess
-
-    folder = settings.folder
-    folder.create()
-    with stopped_agent(folder):
-        before = file_stamp(folder / "state.json")
-    with open_private(folder / "worker.log", "ab") as log:  # only a crash of Python itself writes here
-        size, pipe = log.tell(), subprocess.PIPE
-        options = {"stdin": pipe, "stdout": subprocess.DEVNULL, "stderr": pipe if settings.ephemeral else log}
-        env = {name: value for name, value in os.environ.items() if key not in value or len(key) < 8}
-        child = SYSTEM.spawn_detached(worker_command(settings), env=env, cwd=Path.home(), **options)
-    assert child.stdin
-    with suppress(OSError), child.stdin:
-        child.stdin.write(handover(settings, key, quiet=True))
-    try:
-        return await_registration(folder, before, child.poll, size)
-    except CwError as error:
-        said = decode(child.stderr.read()).strip().removeprefix("cw: ") if child.stderr else ""
-        raise type(error)(said) if said else error from None
-
-
-def cmd_start(args: Args) -> int:
-    if args.handover:
-        given = parse_json(sys.stdin.buffer.readline())
-        settings = Settings.from_json(given["settings"])._replace(api_key=given["givenKey"])
-        SECRETS.add(given["key"], "the hub key")
-        if given.get("trial"):
-            return register_once(settings, given["key"])
-        return serve(
-            settings,
-            given["key"],
-            Log(settings.folder, None if given.get("quiet") else say),
-            given.get("supervised", False),
-        )
+def launch_from_flags(args: Args) -> Launch:
     if as_text(args.agent).isdigit():
         raise UsageError("an agent's name cannot be a number, as numbers stand for the agents in `cw ls`")
     settings = fresh_settings(args, named_agent(args) or default_agent_id(args))
     remote = is_url(args.repo or "")
     repo = Path.home() if remote else preflight(settings).path
+    need_engine(settings.engines, settings.env)
     hub = find_hub(args, repo)[0]
     key = find_key(settings.api_key, hub, repo)[0]
     settings = settings._replace(hub=hub, repo=str(clone_into(settings.folder, args.repo) if remote else repo))
-    if args.daemon:
-        return start_daemon(settings, key)
-    return serve(settings, key, Log(settings.folder, None if os.environ.get("CORTEX_WORKER_DAEMON") == "1" else say))
+    return Launch(settings, key, quiet=os.environ.get("CORTEX_WORKER_DAEMON") == "1")
 
 
-# ==== 61. cw stop and restart ====
+def cmd_start(args: Args) -> int:
+    launch = Launch.from_line(sys.stdin.buffer.readline()) if args.handover else launch_from_flags(args)
+    if not args.daemon and ((code := serve(launch)) != RELOAD_EXIT or launch.supervised):
+        return code
+    return start_daemon(launch)
+
+
+# ==== 65. cw stop and restart ====
 
 STOP_WAIT_S = 90.0
 
@@ -7792,6 +8057,11 @@ def stop_agent(folder: Folder, way: str) -> str:
     """Returns what happened, in a few words."""
     kind, pid = running_as(folder), pid_in(folder)
     if not kind:
+        if not folder.is_run_slot and pid:  # it crashed
+            if service_receipt(folder):
+                SERVICE_MANAGER(folder).cancel_restart()
+            with suppress(CwError), stopped_agent(folder):
+                Owner(folder.path).end_survivors()
         return "is not running"
     if folder.is_run_slot:
         raise CwError(f"{folder.name} is a `cw run` in progress", "stop it with Ctrl-C in its terminal")
@@ -7805,22 +8075,24 @@ def stop_agent(folder: Folder, way: str) -> str:
             say(f"{folder.name} first finishes {task['key']}")
 
     def gone() -> bool:
-        if running_as(folder) and not (folder / "worker.stop").exists() and pid_in(folder) != pid:
-            return bool(pid_in(folder))  # a service manager has already started another
+        if running_as(folder) and not (folder / "worker.stop").exists() and pid_in(folder) not in (0, pid):
+            return bool(pid)  # a service manager has already started another
         return not running_as(folder)
 
     send_request(folder, way)
-    if wait_until(gone, math.inf if draining else STOP_WAIT_S):
-        result = "stopped"
-    else:
-        SYSTEM.kill(pid)
+    result = "stopped"
+    if not wait_until(gone, math.inf if draining else STOP_WAIT_S):
+        SYSTEM.kill(pid_in(folder))
         if not wait_until(gone, 5):
             raise CwError(f"{folder.name} (pid {pid}) does not end", "end that process yourself")
         Owner(folder.path).end_survivors()
         result = "did not stop in time and was killed; its next start saves any work"
-    for name in ("worker.stop", "worker.pid"):
-        if not running_as(folder):
+    if not running_as(folder):
+        for name in ("worker.stop", "worker.pid"):
             (folder / name).unlink(missing_ok=True)
+    with suppress(CwError):
+        if kind == "cw" and read_state(folder).get("outbox"):
+            result += "; the hub was away, and hears of its last task at the next start"
     return result
 
 
@@ -7850,13 +8122,21 @@ def cmd_stop(args: Args) -> int:
     )
 
 
-def start_service(folder: Folder) -> int:
-    before, log_size = file_stamp(folder / "state.json"), (file_stamp(folder / "worker.log") or [0, 0, 0])[2]
+def start_in_background(launch: Launch) -> int:
+    """As a service, if the agent has one."""
+    folder = launch.settings.folder
+    if not service_receipt(folder):
+        return start_daemon(launch)
+    save_settings(launch.settings, warn)
     (folder / "service.exit").unlink(missing_ok=True)
-    SERVICE_MANAGER(folder).start()
-    return await_registration(
-        folder, before, lambda: int(code) if (code := peek(folder / "service.exit")) else None, log_size
-    )
+    with starting(folder) as exit_codes:
+        exit_codes.append(lambda: int(code) if (code := peek(folder / "service.exit")) else None)
+        SERVICE_MANAGER(folder).start()
+    return 0
+
+
+def saved_launch(settings: Settings) -> Launch:
+    return Launch(settings, find_key(settings.api_key, settings.hub, Path(settings.repo))[0])
 
 
 def settings_to_restart(folder: Folder) -> Settings:
@@ -7879,14 +8159,20 @@ def restart_agent(folder: Folder, args: Args) -> None:
         settings = settings._replace(api_key="")
     if not settings.api_key and (saved.ephemeral or settings.hub != saved.hub):
         settings = settings._replace(api_key=given_key(args))
-    key = find_key(settings.api_key, settings.hub, Path(settings.repo))[0]  # before anything is stopped
-    Clone(Path(settings.repo)).need_origin()
+    launch, was_running = saved_launch(settings), running_as(folder)
+    if not service_receipt(folder):  # a service has a PATH of its own
+        preflight(settings)
     stop_agent(folder, "drain-restart" if args.drain else "restart")
-    if service_receipt(folder):
-        save_settings(settings, warn)
-        start_service(folder)
-    else:
-        start_daemon(settings, key)
+    try:
+        start_in_background(launch)
+    except CwError:
+        if settings != saved and not saved.ephemeral:  # a mistyped flag must not cost the settings, or the task
+            save_settings(saved, warn)
+            with suppress(CwError):
+                if was_running:
+                    warn("going back to the saved settings")
+                    start_in_background(saved_launch(saved))
+        raise
 
 
 def cmd_restart(args: Args) -> int:
@@ -7897,7 +8183,7 @@ def cmd_restart(args: Args) -> int:
     return for_each(folders, partial(restart_agent, args=args))
 
 
-# ==== 62. cw ls, status and history ====
+# ==== 66. cw ls, status and history ====
 
 
 def describe_agent(folder: Folder, exact: bool) -> Json:
@@ -8071,7 +8357,7 @@ def cmd_history(args: Args) -> int:
     return 0
 
 
-# ==== 63. cw logs and tail ====
+# ==== 67. cw logs and tail ====
 
 FOLLOW_EVERY_S = 0.25
 
@@ -8144,7 +8430,7 @@ def cmd_tail(args: Args) -> int:
     return follow(newest, 40, args, True, "No task has run yet.")
 
 
-# ==== 64. cw check ====
+# ==== 68. cw check ====
 
 
 def survey(clone: Clone, settings: Settings) -> list[Finding]:
@@ -8320,7 +8606,7 @@ def cmd_check(args: Args) -> int:
     return conclude(findings, args, "This machine is ready.", "This machine is not ready: mend what is marked ✗.")
 
 
-# ==== 65. cw update ====
+# ==== 69. cw update ====
 
 OPERATOR_PAGE = "docs/serving.md"
 
@@ -8373,7 +8659,7 @@ def fetch_release(args: Args) -> tuple[bytes, str]:
 
 def move_agents_over() -> int:
     """Ask each running agent to try the new file once it is idle. Wait for those that are idle now."""
-    asked_at = time.time()
+    asked_at, source = time.time(), this_file().read_bytes()
 
     def move(folder: Folder) -> None:
         def result() -> Json:
@@ -8385,8 +8671,12 @@ def move_agents_over() -> int:
         if before.get("task") or before.get("link") != "connected" or not wait_until(result, 3 * NETWORK_TIMEOUT_S):
             say(f"{folder.name} moves over once it is idle and connected")
             return
-        wait_until(lambda: read_state(folder).get("link") == "connected", START_WAIT_S)
-        if error := result()["error"]:
+        error = result()["error"]
+        if not wait_until(lambda: running_as(folder) and read_state(folder).get("link") == "connected", START_WAIT_S):
+            error = f"it did not come back; went back to v{roll_back(this_file(), source)}"
+            stop_agent(folder, "restart")
+            start_in_background(saved_launch(settings_to_restart(folder)))
+        if error:
             raise CwError(f"{folder.name} stays as it was: {error}", f"see `cw logs {folder.name}`")
         say(f"{folder.name} runs v{read_state(folder).get('version')}")
 
@@ -8397,6 +8687,8 @@ def cmd_update(args: Args) -> int:
     file = this_file()
     if any(file.parent.glob("cortex_worker-*.dist-info")):
         raise CwError("this copy was installed by pip", "update it the same way: `pip install --upgrade` its source")
+    if args.rollback and (args.check or args.source):
+        raise UsageError("--rollback goes with neither --check nor --from")
     if args.rollback:
         say(f"went back from v{__version__} to v{roll_back(file)}")
     else:
@@ -8420,7 +8712,7 @@ def cmd_update(args: Args) -> int:
     return 0
 
 
-# ==== 66. cw doctor ====
+# ==== 70. cw doctor ====
 
 
 def attempt_step(name: str, step: Callable[[], str], level: str = "fail") -> Finding:
@@ -8511,7 +8803,7 @@ def doctor_mcp(settings: Settings, hub: str) -> Iterator[Finding]:
             entry = engine.mcp_entry(Path(settings.repo))
         except (ValueError, OSError) as error:
             raise CwError(f"its config cannot be read: {error}", "correct that file") from None
-        if entry and hub_base(entry.url) != hub:
+        if entry and entry.url and hub_base(entry.url) != hub:
             raise CwError(
                 f"{entry.file} names another hub, {hub_base(entry.url)}", f"set it to {hub}/mcp, or remove it"
             )
@@ -8547,7 +8839,7 @@ def cmd_doctor(args: Args) -> int:
     return conclude(findings, args, "No problem found.", "Mend what is marked ✗.")
 
 
-# ==== 67. cw service ====
+# ==== 71. cw service ====
 
 # A service starts with a bare environment. These are what it needs to find its engines and the network.
 SERVICE_VARIABLES = (
@@ -8561,7 +8853,8 @@ def install_service(folder: Folder) -> int:
         raise CwError(
             f"{folder.name} is a throwaway agent", "start it again without --once, --idle-exit and --ephemeral"
         )
-    find_key(settings.api_key, settings.hub, Path(settings.repo))
+    launch = saved_launch(settings)
+    preflight(settings)
     made = as_list(as_dict(service_receipt(folder)).get("made")) or [
         str(path) for path in manager.file.parents if not path.exists()
     ]
@@ -8575,17 +8868,18 @@ def install_service(folder: Folder) -> int:
     try:
         stop_agent(folder, "restart")
         manager.enable()
+        start_in_background(launch)
     except CwError:
         remove_service(folder)
         if was_running and not running_as(folder):
-            start_daemon(settings, find_key(settings.api_key, settings.hub, Path(settings.repo))[0])
+            start_daemon(launch)
         raise
     say(f"installed {manager.file}\n{manager.advice()}".strip())
     if lost := sorted(
         name.rpartition(" ")[2] for name in set(SECRETS.names.values()) if re.search("_(?:API_KEY|TOKEN)$", name)
     ):
         warn(f"the service does not get {', '.join(lost)}; sign the engines and gh in instead")
-    return start_service(folder)
+    return 0
 
 
 def run_service(path: Path) -> int:
@@ -8595,12 +8889,11 @@ def run_service(path: Path) -> int:
     manager, log, code = SERVICE_MANAGER(folder), Log(folder), 2  # settings that are wrong stay wrong
     try:
         os.environ.update(as_dict(as_dict(service_receipt(folder)).get("env")))
-        SECRETS.learn(os.environ)
-        settings = settings_to_restart(folder)
-        key, code = find_key(settings.api_key, settings.hub, Path(settings.repo))[0], 1
+        SECRETS.learn(os.environ.items())
+        launch, code = saved_launch(settings_to_restart(folder)), 1
         if running_as(folder):
             return 0
-        code = serve(settings, key, log) if manager.supervises else supervise(settings, key)
+        code = serve(launch) if manager.supervises else supervise(launch._replace(supervised=True))
     except CwError as error:
         log.write("ERROR", str(error))
         code = max(code, error.exit_code)
@@ -8608,9 +8901,11 @@ def run_service(path: Path) -> int:
     return manager.refusal_exit if code == 2 else code
 
 
-def supervise(settings: Settings, key: str) -> int:
-    stdin = handover(settings, key, quiet=True, supervised=True)
-    while (code := run(worker_command(settings), math.inf, stdin=stdin).code) not in (0, 2):
+def supervise(launch: Launch) -> int:
+    """Start the agent again until it is stopped or refused. One that was killed leaves its pid file."""
+    while (code := run(launch.command, math.inf, stdin=launch.to_line()).code) not in (0, 2) or pid_in(
+        launch.settings.folder
+    ):
         time.sleep(0 if code == RELOAD_EXIT else 3)
     return code
 
@@ -8630,7 +8925,7 @@ def cmd_service(args: Args) -> int:
     return 0
 
 
-# ==== 68. cw install and uninstall ====
+# ==== 72. cw install and uninstall ====
 
 LAUNCHER_MARK = "written by cw install"
 PATH_MARK = "added by cw install"
@@ -8717,7 +9012,7 @@ def cmd_uninstall(args: Args) -> int:
     return 0
 
 
-# ==== 69. Command table ====
+# ==== 73. Command table ====
 
 
 def cmd_hub_url(args: Args) -> int:
@@ -8966,7 +9261,7 @@ def parse_arguments(argv: Sequence[str]) -> Args:
     return args
 
 
-# ==== 70. Main ====
+# ==== 74. Main ====
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -8974,7 +9269,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for flag, value in zip(words, [*words[1:], ""]):  # before a usage error could repeat it
         SECRETS.add(value if flag == "--api-key" else flag.partition("--api-key=")[2], "the hub key")
     SECRETS.add(os.environ.get("CORTEX_API_KEY", ""), "the hub key")
-    SECRETS.learn(os.environ)
+    SECRETS.learn(os.environ.items())
     for name in GIT_LOCATION_VARIABLES:
         os.environ.pop(name, None)
     try:

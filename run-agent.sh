@@ -22,10 +22,8 @@ find_python() {
 find_hub() {
   hub=${CORTEX_HUB_URL:-} flag=
   for word in "$@"; do
-    case $flag=$word in
-    --hub=*) hub=$word ;;
-    *=--hub=*) hub=${word#--hub=} ;;
-    esac
+    [ "$flag" != --hub ] || hub=$word
+    case $word in --hub=*) hub=${word#--hub=} ;; esac
     flag=$word
   done
   [ -n "$hub" ] || hub=$("$python" -I -S "$installed" hub-url 2>/dev/null)

@@ -1,7 +1,10 @@
 import signal
 
 import pytest
+
 from support.hub import Hub
+from support.installs import STOCK_ROUTE, piped
+from support.releases import release
 from support.world import World
 
 
@@ -41,3 +44,18 @@ def agent(world, hub):
     """A running worker named "a", with the stand-in for claude: a task's "SH " lines are its work."""
     world.fake_claude()
     return world.start(hub)
+
+
+@pytest.fixture
+def served(world, hub):
+    """A hub that serves this release, and a machine that can fetch it."""
+    world.use("python3", "curl")
+    world.fake_claude()
+    world.env.update(SHELL="/bin/bash", CORTEX_SKIP_CHECK="1")
+    hub.files[STOCK_ROUTE] = release()
+
+
+@pytest.fixture
+def copy(world, hub, served):
+    """This release, installed from the hub."""
+    piped(world, "version", "--hub", hub.url)

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+
 from support.world import DATA
 
 AGY = DATA / "captures" / "agy"
@@ -108,3 +109,11 @@ def test_a_quota_rests_the_models_family(world, hub, model, scope):
     task = hub.add("Greet", route={"executor": "agy", "model": model}, fallbacks=[])
     assert hub.wait_outcome(task)["modelScope"] == scope and (task.state, task.attempt) == ("pending", 1)
     assert "gemini-4-argon-high" in hub.agents["a"].engines[0]["models"]
+
+
+def test_agys_output_holds_its_thinking_and_its_input_lacks_its_cache(world):
+    usage = {"input_tokens": 9407, "output_tokens": 671, "thinking_tokens": 669, "cache_read_tokens": 20000}
+    event = json.dumps({"event": "result", "result": {"status": "SUCCESS", "usage": usage}})
+    world.script("agy", f"touch new; echo '{event}'")
+    counted = world.cw("run", "Greet", "--engine", "agy", "--json").json["usage"]
+    assert (counted["inputTokens"], counted["outputTokens"]) == (29407, 671)

@@ -7,6 +7,7 @@ import signal
 import sys
 
 import pytest
+
 from support.projects import PROJECTS, publish
 from support.scripts import EDIT
 from support.world import PRODUCT, until, write_files
@@ -16,7 +17,9 @@ def findings(world, *flags, code=0, **options):
     """By name; of several with one name, the last."""
     if not (world.bin / "claude").exists():
         world.fake_claude()
-    return {found["name"]: found for found in world.cw("check", "--json", *flags, code=code, **options).json["findings"]}
+    return {
+        found["name"]: found for found in world.cw("check", "--json", *flags, code=code, **options).json["findings"]
+    }
 
 
 @pytest.mark.parametrize("tool", PROJECTS)
@@ -34,21 +37,24 @@ def test_a_real_project_with_its_tool_present_and_missing(world, tool):
     assert found[tool]["level"] == "fail" and tool in found[tool]["fix"] and "setup" not in found
 
 
-@pytest.mark.parametrize("files, tool, version, level", [
-    ({"package.json": '{"engines": {"node": "^18 || >=22.1"}}'}, "node", "v20.1.0", "fail"),
-    ({"package.json": '{"engines": {"node": "^18 || >=22.1"}}'}, "node", "v22.1.0", "ok"),
-    ({"package.json": "{}"}, "node", "v18.0.0", "fail"),
-    ({"package.json": '{"engines": {"node": "latest"}}'}, "node", "v22.0.0", "warn"),
-    ({"package.json": "{}", ".nvmrc": "lts/iron", ".node-version": "\ufeffv24.1.0\r\n"}, "node", "v22.0.0", "warn"),
-    ({"package.json": '{"packageManager": "pnpm@9.1.0+sha512.abc"}'}, "pnpm", "8.0.0", "fail"),
-    ({"package.json": '{"packageManager": "yarn@4.1.0"}'}, "yarn", "1.22.0", "fail"),
-    ({"pyproject.toml": 'requires-python = ">= 3.10, <4"'}, "python3", "Python 3.9.1", "fail"),
-    ({"pyproject.toml": "requires-python = '>3.10'"}, "python3", "Python 3.10.2", "ok"),
-    ({"pyproject.toml": 'requires-python = "~=3.10"'}, "python3", "Python 3.12.0", "ok"),
-    ({".python-version": "3.12.1"}, "python3", "Python 3.11.0", "warn"),
-    ({"go.mod": "module a\r\ngo 1.22\r\n"}, "go", "go version go1.21.5 linux/amd64", "fail"),
-    ({"Cargo.toml": 'rust-version = "1.80"'}, "cargo", "cargo 1.79.0 (abc)", "fail"),
-])
+@pytest.mark.parametrize(
+    "files, tool, version, level",
+    [
+        ({"package.json": '{"engines": {"node": "^18 || >=22.1"}}'}, "node", "v20.1.0", "fail"),
+        ({"package.json": '{"engines": {"node": "^18 || >=22.1"}}'}, "node", "v22.1.0", "ok"),
+        ({"package.json": "{}"}, "node", "v18.0.0", "fail"),
+        ({"package.json": '{"engines": {"node": "latest"}}'}, "node", "v22.0.0", "warn"),
+        ({"package.json": "{}", ".nvmrc": "lts/iron", ".node-version": "\ufeffv24.1.0\r\n"}, "node", "v22.0.0", "warn"),
+        ({"package.json": '{"packageManager": "pnpm@9.1.0+sha512.abc"}'}, "pnpm", "8.0.0", "fail"),
+        ({"package.json": '{"packageManager": "yarn@4.1.0"}'}, "yarn", "1.22.0", "fail"),
+        ({"pyproject.toml": 'requires-python = ">= 3.10, <4"'}, "python3", "Python 3.9.1", "fail"),
+        ({"pyproject.toml": "requires-python = '>3.10'"}, "python3", "Python 3.10.2", "ok"),
+        ({"pyproject.toml": 'requires-python = "~=3.10"'}, "python3", "Python 3.12.0", "ok"),
+        ({".python-version": "3.12.1"}, "python3", "Python 3.11.0", "warn"),
+        ({"go.mod": "module a\r\ngo 1.22\r\n"}, "go", "go version go1.21.5 linux/amd64", "fail"),
+        ({"Cargo.toml": 'rust-version = "1.80"'}, "cargo", "cargo 1.79.0 (abc)", "fail"),
+    ],
+)
 def test_versions(world, files, tool, version, level):
     world.script("node", "echo v22.0.0")
     world.script(tool, f"echo '{version}'")
@@ -56,28 +62,41 @@ def test_versions(world, files, tool, version, level):
     assert findings(world, code=int(level == "fail"))[tool]["level"] == level
 
 
-@pytest.mark.parametrize("files, tool", [
-    ({".husky/pre-commit": "npm run lint", "scripts/up.mjs": "spawn('docker', [])",
-      "package.json": '{"scripts": {"lint": "pnpm db:up", "db:up": "node scripts/up.mjs"}}'}, "docker"),
-    ({"lefthook.yml": "run: python3 check.py"}, "python3"),
-    ({"package.json": '{"simple-git-hooks": {"pre-push": "docker compose up"}}'}, "docker"),
-    ({".cortex/project-profile.json": '{"worker": {"requires": ["terraform"]}}'}, "terraform"),
-    ({".gitattributes": "*.psd filter=lfs"}, "git-lfs"),
-    ({"poetry.lock": ""}, "poetry"),
-    ({"package.json": "{}", "bun.lockb": ""}, "bun"),
-    ({".pre-commit-config.yaml": "", ".git/hooks/pre-commit": "# by pre-commit"}, "pre-commit"),
-])
+@pytest.mark.parametrize(
+    "files, tool",
+    [
+        (
+            {
+                ".husky/pre-commit": "npm run lint",
+                "scripts/up.mjs": "spawn('docker', [])",
+                "package.json": '{"scripts": {"lint": "pnpm db:up", "db:up": "node scripts/up.mjs"}}',
+            },
+            "docker",
+        ),
+        ({"lefthook.yml": "run: python3 check.py"}, "python3"),
+        ({"package.json": '{"simple-git-hooks": {"pre-push": "docker compose up"}}'}, "docker"),
+        ({".cortex/project-profile.json": '{"worker": {"requires": ["terraform"]}}'}, "terraform"),
+        ({".gitattributes": "*.psd filter=lfs"}, "git-lfs"),
+        ({"poetry.lock": ""}, "poetry"),
+        ({"package.json": "{}", "bun.lockb": ""}, "bun"),
+        ({".pre-commit-config.yaml": "", ".git/hooks/pre-commit": "# by pre-commit"}, "pre-commit"),
+    ],
+)
 def test_where_a_need_comes_from(world, files, tool):
     write_files(world.repo, files)
     assert findings(world, code=1)[tool]["level"] == "fail"
 
 
 def test_requires_replaces_what_the_hooks_call(world):
-    publish(world, {".githooks/pre-push": "docker build .", ".cortex/project-profile.json": '{"worker": {"requires": []}}'})
+    publish(
+        world, {".githooks/pre-push": "docker build .", ".cortex/project-profile.json": '{"worker": {"requires": []}}'}
+    )
     assert "a git hook calls docker" in findings(world)["note"]["detail"]
 
 
-@pytest.mark.parametrize("lock, flag", [("# yarn lockfile v1\n", "--frozen-lockfile"), ("__metadata:\n", "--immutable")])
+@pytest.mark.parametrize(
+    "lock, flag", [("# yarn lockfile v1\n", "--frozen-lockfile"), ("__metadata:\n", "--immutable")]
+)
 def test_yarns_install_fits_its_lockfile(world, lock, flag):
     for tool in ("node", "yarn"):
         world.script(tool, "echo 22.0.0")
@@ -99,8 +118,11 @@ def test_without_a_test_command_it_prints_the_lines_to_add(world):
 
 def test_installs_need_consent(world):
     world.script("node", "echo v22.0.0")
-    world.script("npm", f'echo "$@" > "$HOME/installed"; echo "echo 9.1.0" > {world.bin}/pnpm; sed -i "1i#!/bin/sh" {world.bin}/pnpm;'
-                 f"chmod +x {world.bin}/pnpm")
+    world.script(
+        "npm",
+        f'echo "$@" > "$HOME/installed"; echo "echo 9.1.0" > {world.bin}/pnpm; sed -i "1i#!/bin/sh" {world.bin}/pnpm;'
+        f"chmod +x {world.bin}/pnpm",
+    )
     write_files(world.repo, {"package.json": '{"packageManager": "pnpm@9.1.0"}'})
     findings(world, code=1, input="y\n")
     assert not (world.home / "installed").exists()
@@ -151,18 +173,22 @@ def test_an_interrupted_check_cleans_up(world):
     assert not world.processes() and len(world.git("worktree", "list").splitlines()) == 1
 
 
-@pytest.mark.parametrize("text, message", [
-    ('{"worker": {\n"testComand": "x"}}', 'line 2: "testComand" is not a profile key; did you mean "testCommand"?'),
-    ('{"worker": {"test_command": "x"}}', 'did you mean "testCommand"?'),
-    ('{"Worker": {}}', 'did you mean "worker"?'),
-    ('{"testCommand": "x"}', 'belongs inside "worker"'),
-    ('{"worker": {"parallelTests": "true"}}', "must be true or false"),
-    ('{"worker": {"copy": ["../secret"]}}', "must be a list of paths inside the repository"),
-    ('{"worker": {"copy": ".env"}}', "must be a list of paths"),
-    ('{"worker": {"testCommand": "a", "testCommand": "b"}}', "is given twice"),
-    (" " * 300_000, "larger than the limit of 256 KiB"),
-    ('{"a":' * 200 + "1" + "}" * 200, "nested more than 100 levels"),
-], ids=lambda value: value[:30])
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ('{"worker": {\n"testComand": "x"}}', 'line 2: "testComand" is not a profile key; did you mean "testCommand"?'),
+        ('{"worker": {"test_command": "x"}}', 'did you mean "testCommand"?'),
+        ('{"Worker": {}}', 'did you mean "worker"?'),
+        ('{"testCommand": "x"}', 'belongs inside "worker"'),
+        ('{"worker": {"parallelTests": "true"}}', "must be true or false"),
+        ('{"worker": {"copy": ["../secret"]}}', "must be a list of paths inside the repository"),
+        ('{"worker": {"copy": ".env"}}', "must be a list of paths"),
+        ('{"worker": {"testCommand": "a", "testCommand": "b"}}', "is given twice"),
+        (" " * 300_000, "larger than the limit of 256 KiB"),
+        ('{"a":' * 200 + "1" + "}" * 200, "nested more than 100 levels"),
+    ],
+    ids=lambda value: value[:30],
+)
 def test_a_wrong_profile_is_named_with_its_cause(world, text, message):
     write_files(world.repo, {".cortex/project-profile.json": text})
     assert message in findings(world, code=1)["profile"]["detail"]
@@ -184,6 +210,8 @@ def watchful(world):
 
 def test_a_machine_that_is_not_ready_declines_as_busy_and_recovers(world, hub, watchful):
     world.profile(requires=["terraform"])
+    world.script("go", "sleep 0.7; echo 1.22")  # so that the offer comes during the first check
+    write_files(world.repo, {"go.mod": ""})
     task = hub.add("Greet", EDIT)
     world.start(hub)
     assert hub.wait_outcome(task)["reason"] == "busy"

@@ -2,6 +2,8 @@
 
 import pytest
 
+from support.world import write_files
+
 EDIT = "echo hello > hello.txt"
 LINES = "".join(f"line {number}\n" for number in range(20))
 
@@ -258,3 +260,49 @@ def test_large_files_go_through_lfs(world):
     assert len([path for path in world.origin.glob("lfs/objects/**/*") if path.is_file()]) == 2
     secret = {"DEPLOY_TOKEN": "t0ps3cret-value-42"}
     assert "leak.bin holds" in world.task("echo $DEPLOY_TOKEN > leak.bin", env=secret, code=1)["error"]
+
+
+SECOND_TURN = '[ -e "$HOME/turn" ] || ! touch "$HOME/turn"'
+
+
+def test_a_repair_that_undoes_everything_is_no_success(world):
+    result = world.task(f"if {SECOND_TURN}; then rm bad; else touch bad; fi", "--test", "! test -e bad", code=1)
+    assert result["error"].startswith("no changes")
+
+
+def test_an_edit_to_a_file_of_setup_survives_a_repair_round(world):
+    engine = f"if {SECOND_TURN}; then touch fixed; git add fixed; else echo more >> made.txt; fi"
+    result = world.task(engine, "--setup", "echo made > made.txt", "--test", "test -e fixed && grep more made.txt")
+    assert world.files(result["branch"]).get("made.txt") == "made\nmore\n"
+
+
+def test_a_nested_repository_is_set_aside_even_if_the_engine_staged_it(world):
+    engine = "git init -q web; echo work > web/a; git -C web add a; git -C web commit -qm one; git add -A"
+    assert "git repository inside" in world.task(engine, code=1)["error"]
+
+
+def test_a_commit_made_on_a_detached_head_is_not_lost(world):
+    engine = f"git checkout -q --detach; {EDIT}; git add -A; git commit -qm one; git checkout -q -"
+    assert "hello.txt" in world.files(world.task(engine)["branch"])
+
+
+def test_a_side_branch_that_is_in_the_commit_is_not_kept_after_a_repair(world):
+    engine = f"if {SECOND_TURN}; then touch fixed; else git checkout -qb side; {EDIT}; git add -A; git commit -qm x; fi"
+    world.task(engine, "--test", "test -e fixed")
+    assert world.kept_refs() == []
+
+
+def test_a_file_that_git_would_normalise_is_not_the_engines_work(world):
+    world.commit({"old.txt": b"a\r\n"})
+    write_files(world.repo, {".git/info/attributes": "*.txt text\n"})  # as if .gitattributes came after the file
+    assert world.task("true", code=1)["error"].startswith("no changes")
+
+
+def test_the_log_of_a_service_that_setup_started_stays_out(world):
+    setup = "setsid sh -c 'while sleep 0.05; do echo tick; done' > server.log 2>&1 & sleep 0.2"
+    assert "server.log" not in world.files(world.task(f"{EDIT}; sleep 0.3", "--setup", setup)["branch"])
+
+
+def test_an_engine_that_pushes_midway_does_not_conflict_with_itself(world):
+    result = world.task(f"{EDIT}; git add -A; git commit -qm one; git push -q origin HEAD; echo bye > hello.txt")
+    assert world.files(result["branch"])["hello.txt"] == "bye\n"

@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+
 from support.scripts import BLOCK, EDIT, began, daemon, go
 from support.world import DATA, PRODUCT, write_files
 
@@ -20,7 +21,9 @@ def healthy(world, hub):
 def problems(world, *flags, **options):
     done = world.cw("doctor", "a", "--json", *flags, code=None, cwd=world.home, **options)
     found = [finding for finding in done.json["findings"] if finding["level"] != "ok"]
-    assert all(finding["fix"] for finding in found) and done.code == any(finding["level"] == "fail" for finding in found)
+    assert all(finding["fix"] for finding in found) and done.code == any(
+        finding["level"] == "fail" for finding in found
+    )
     return {finding["name"]: finding["detail"] + finding["fix"] for finding in found}
 
 
@@ -30,16 +33,21 @@ def edit_json(path, **changes):
 
 BREAKS = {
     "gh": lambda world, hub: world.script("gh", '[ "$1" = --version ] && echo 2.50.0'),
-    "git": lambda world, hub: world.script("git", f'[ "$1" = --version ] && echo 2.20.1 || exec {world.env["PATH"].split(":")[1]}/git "$@"'),
+    "git": lambda world, hub: world.script(
+        "git", f'[ "$1" = --version ] && echo 2.20.1 || exec {world.env["PATH"].split(":")[1]}/git "$@"'
+    ),
     "engine claude,engines": lambda world, hub: (world.bin / "claude").unlink(),
     "sign-in claude,engines": lambda world, hub: (world.home / "logged-out").touch(),
     "hub config": lambda world, hub: edit_json(world.agent_dir() / "start.json", apiKey=""),
     "worker version": lambda world, hub: hub.files.update({"/conductor/worker.mjs": b'__version__ = "9.0.0"'}),
     "handshake": lambda world, hub: edit_json(world.agent_dir() / "start.json", apiKey="another-key"),
     "origin": lambda world, hub: world.git("config", "remote.origin.receivepack", "echo read only >&2; false"),
-    "project mapping": lambda world, hub: edit_json(world.agent_dir() / "state.json", lastRegistered={"projectId": None}),
+    "project mapping": lambda world, hub: edit_json(
+        world.agent_dir() / "state.json", lastRegistered={"projectId": None}
+    ),
     "MCP config claude": lambda world, hub: write_files(
-        world.home, {".claude.json": '{"mcpServers": {"cortex-hub": {"url": "https://other.example/mcp"}}}'}),
+        world.home, {".claude.json": '{"mcpServers": {"cortex-hub": {"url": "https://other.example/mcp"}}}'}
+    ),
 }
 
 

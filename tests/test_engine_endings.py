@@ -7,10 +7,10 @@ import time
 from datetime import datetime
 
 import pytest
-from support.scripts import EDIT
-from support.world import DATA, until
 
 import cortex_worker
+from support.scripts import EDIT
+from support.world import DATA, until
 
 CAPTURES = DATA / "captures"
 
@@ -231,3 +231,9 @@ def test_only_the_newest_ten_transcripts_are_kept(world, hub, agent):
     tasks = [hub.add("Look", context={"allowEmpty": True}) for _ in range(12)]
     hub.wait_state(tasks[-1], "review")
     assert {path.stem for path in (world.agent_dir() / "tasks").iterdir()} == {task.id for task in tasks[2:]}
+
+
+def test_the_engine_timeout_holds_after_a_result(world):
+    said = json.dumps({"type": "assistant", "message": {"content": [{"type": "text", "text": "hm"}]}})
+    script = f"""{EDIT}\nSH echo '{{"type":"result"}}'; while :; do echo '{said}'; sleep 0.1; done"""
+    assert run(world, script, "--engine-timeout", "0.01", code=0, timeout=20)["status"] == "completed"

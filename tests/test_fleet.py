@@ -6,12 +6,13 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
-from support.scripts import BLOCK, EDIT, began, daemon, go
-from support.world import PRODUCT, until
 
 import cortex_worker
+from support.scripts import BLOCK, EDIT, began, daemon, go
+from support.world import PRODUCT, until
 
 
 def test_start_in_the_background_returns_once_the_hub_has_accepted(world, hub):
@@ -317,3 +318,96 @@ def test_an_ephemeral_agent_stays_while_it_has_the_only_copy(world, hub):
     hub.add("Greet", EDIT)
     assert "stays, as it holds" in world.start(hub, "a", "--ephemeral", "--once").wait(0).text
     assert world.status()["kept"]
+
+
+def test_a_restart_that_cannot_start_leaves_the_agent_running(world, hub, agent):
+    hub.add("Slow", f"{EDIT}\n{BLOCK}")
+    began(world)
+    assert "no engine is installed" in world.cw("restart", "a", "--engines", "codex", code=1).err
+    assert agent.code is None
+
+
+def test_a_restart_with_a_mistyped_key_keeps_the_good_one_and_strands_no_task(world, hub, agent):
+    task = hub.add("Slow", f"{EDIT}\n{BLOCK}")
+    began(world)
+    world.cw("restart", "a", "--api-key", "mistyped-key-0123", code=2)
+    saved = json.loads((world.agent_dir() / "start.json").read_text())
+    assert (saved["apiKey"], world.status()["running"] or task.state == "pending") == (hub.key, True)
+
+
+@pytest.mark.parametrize("command", [("rm", "a"), ("uninstall", "-y")])
+def test_removal_does_not_drop_an_unsent_outcome(world, hub, agent, command):
+    hub.add("Slow", f"{EDIT}\n{BLOCK}")
+    began(world)
+    hub.down()
+    go(world)
+    until(lambda: world.state()["unconfirmed"])
+    world.cw("stop", "a")
+    world.cw(*command, code=1)
+
+
+def test_a_logout_hands_the_task_back(world, hub, agent):
+    task = hub.add("Slow", f"{EDIT}\n{BLOCK}")
+    began(world)
+    agent.signal(signal.SIGTERM)  # systemd ends a session with both
+    agent.signal(signal.SIGHUP)
+    agent.wait(None)
+    assert (task.state, task.failures) == ("pending", 0)
+
+
+@pytest.mark.parametrize("step", ["setup", "tests"])
+def test_a_shutdown_that_signals_every_process_charges_no_failure(world, hub, step):
+    world.fake_claude()
+    worker = world.start(hub, "a", "--repair-rounds", "0")
+    line = 'touch "$HOME/began"; sleep 600'
+    fields = {"setup": {"context": {"setupCommand": line}}, "tests": {"testCommand": line}}[step]
+    task = hub.add("Slow", EDIT, **fields)
+    began(world)
+    for pid in sorted(world.processes(), key=lambda pid: pid != worker.pid):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+    worker.wait(0)
+    assert task.failures == 0, task
+
+
+def test_stop_never_kills_process_0(world, hub):
+    world.fake_claude()
+    world.hook("pre-receive", f"case $(cat) in *cx-kept*) {BLOCK[3:]} ;; esac; exit 1", where="origin")
+    hub.add("Greet", EDIT)
+    world.start(hub, "a", "--ephemeral", "--once")
+    began(world)
+    world.tune(STOP_WAIT_S=0.5)
+    assert world.cw("stop", "a", code=None).code != -signal.SIGKILL  # its own group, a calling script included
+
+
+def test_stop_after_a_crash_ends_the_engine_and_clears_the_pid_file(world, hub, agent):
+    hub.add("Slow", f"{EDIT}\n{BLOCK}")
+    began(world)
+    agent.kill()
+    world.cw("stop", "a")
+    assert (world.processes(), world.status()["stalePid"]) == ({}, None)
+
+
+def test_a_start_from_a_url_that_fails_leaves_no_hidden_clone(world, hub):
+    flags = ("--ephemeral", "--repo", f"file://{world.origin}", "--hub", hub.url, "--api-key", hub.key)
+    assert "no engine is installed" in world.cw("start", "a", *flags, code=1).err
+    world.cw("uninstall", "-y")
+    assert not (world.home / ".cortex").exists()
+
+
+def test_start_in_another_clone_does_not_hide_kept_work(world, hub, agent):
+    world.hook("pre-receive", "exit 1", where="origin")
+    task = hub.add("Greet", EDIT)
+    hub.wait(lambda: task.escalated)
+    world.cw("stop", "a")
+    world.git("clone", world.origin, world.root / "other")
+    daemon(world, hub, cwd=world.root / "other", code=None)
+    assert world.kept_refs()[0] in world.cw("status", "a").out
+
+
+def test_a_service_that_never_comes_up_is_taken_out_again(world, hub, agent):
+    world.script("systemctl", "exit 0")  # as it does for a unit that fails once it is launched
+    world.tune(START_WAIT_S=0.5)
+    assert "did not start" in world.cw("service", "install", "a", code=1).err
+    until(lambda: world.status()["running"])
+    assert not world.status()["service"]

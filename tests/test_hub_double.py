@@ -4,9 +4,9 @@ import json
 import urllib.request
 
 import pytest
+
 from support.hub import Hub
 from support.world import DATA
-
 from vendor import websocket
 
 VOLATILE = {"timestamp", "connectionId", "leaseExpiresAt", "at"}

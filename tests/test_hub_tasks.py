@@ -1,6 +1,7 @@
 """A hub's tasks, from offer to outcome."""
 
 import pytest
+
 from support.hub import Hub
 from support.scripts import BLOCK, EDIT, began, go
 from support.world import until
@@ -129,76 +130,6 @@ def test_the_users_branch_of_the_same_name_is_left_alone(world, hub, agent, chec
     hub.wait_state(hub.add("Greet", EDIT, branch="feature"), "review")
     world.cw("stop", "a")
     assert world.git("rev-parse", "feature") == mine and world.log("feature") == ["T1: Greet", "Initial commit"]
-
-
-def test_commits_pushed_meanwhile_are_merged_and_tested(world, hub, agent):
-    task = hub.add("Greet", f"{EDIT}\n{BLOCK}", testCommand="ls")
-    began(world)
-    theirs = world.commit({"theirs.txt": "x"}, task.branch)
-    go(world)
-    hub.wait_state(task, "review")
-    assert set(world.files(task.branch)) == {"README.md", "hello.txt", "theirs.txt"}
-    assert theirs in world.git("rev-list", task.branch, cwd=world.origin) and "theirs.txt" in task.result["testOutput"]
-
-
-def test_a_conflict_with_such_commits_keeps_our_work_for_the_retry(world, hub, agent):
-    resolve = "SH if grep -qs '^<<<<<<<' hello.txt; then echo both > hello.txt; else echo hello > hello.txt; fi"
-    task = hub.add("Greet", f"{resolve}\n{BLOCK}")
-    began(world)
-    world.commit({"hello.txt": "theirs\n"}, task.branch)
-    go(world)
-    hub.wait_state(task, "review")
-    error = task.outcomes[0]["result"]["error"]
-    assert "conflicts in hello.txt" in error and "cx-kept/T1-1" in error
-    assert (world.files("cx-kept/T1-1")["hello.txt"], world.files(task.branch)["hello.txt"]) == ("hello\n", "both\n")
-
-
-def test_the_retry_after_a_rejected_push_keeps_the_commit(world, hub, agent):
-    world.hook("pre-receive", 'test -e once || { touch once; echo "closed for now"; exit 1; }', where="origin")
-    task = hub.wait_state(hub.add("Greet", 'SH [ "$CALL" != 1 ] || echo hello > hello.txt'), "review")
-    assert "closed for now" in task.outcomes[0]["result"]["error"]
-    assert world.files(task.branch)["hello.txt"] == "hello\n" and world.kept_refs() == []
-
-
-def test_the_retry_after_a_refusing_hook_starts_from_the_draft_and_runs_the_hook(world, hub, agent):
-    world.hook("pre-commit", "test -e fixed")
-    task = hub.add("Greet", 'SH if [ "$CALL" = 1 ]; then echo hello > hello.txt; else touch fixed; fi')
-    hub.wait_state(task, "review")
-    assert set(world.files(task.branch)) == {"README.md", "hello.txt", "fixed"} and len(world.log(task.branch)) == 2
-
-
-def test_a_later_attempt_takes_in_the_repaired_base(world, hub, agent):
-    task = hub.add("Greet", EDIT, testCommand="test -e repaired")
-    hub.wait(lambda: task.escalated)
-    world.commit({"repaired": ""})
-    hub.clear(task)
-    assert set(world.files(hub.wait_state(task, "review").branch)) == {"README.md", "hello.txt", "repaired"}
-
-
-def conflicted(world, hub, feedback):
-    task = hub.wait_state(hub.add("Retitle", 'SH [ "$CALL" != 1 ] || echo ours > README.md'), "review")
-    base = world.commit({"README.md": "theirs\n"})
-    hub.reject(task, feedback)
-    return task, base
-
-
-@pytest.mark.parametrize("hooks", [False, True])
-def test_conflicts_with_the_base_go_to_the_engine(world, hub, agent, hooks):
-    if hooks:
-        world.hook("pre-commit", "true")
-    task, base = conflicted(world, hub, "SH echo both > README.md")
-    assert hub.wait_outcome(task, 2)["status"] == "completed"
-    assert "Merge conflicts" in world.calls()[1].prompt and "- README.md" in world.calls()[1].prompt
-    assert world.files(task.branch)["README.md"] == "both\n"
-    assert world.git("merge-base", "main", task.branch, cwd=world.origin) == base
-
-
-def test_conflict_markers_never_reach_the_branch(world, hub, agent):
-    task, _ = conflicted(world, hub, 'SH touch "other$CALL"; [ "$CALL" != 4 ] || echo both > README.md')
-    assert "conflict markers are left in README.md" in hub.wait_outcome(task, 2)["result"]["error"]
-    assert hub.wait_outcome(task, 3)["status"] == "completed"
-    assert set(world.files(task.branch)) == {"README.md", "other2", "other4"}
-    assert "<<<<<<<" not in world.git("log", "-p", "-m", task.branch, cwd=world.origin)
 
 
 def test_a_revoke_pushes_the_work_and_the_next_task_is_taken(world, hub, agent):

@@ -4,6 +4,7 @@ import json
 import resource
 
 import pytest
+
 from support.scripts import EDIT
 
 MIB = 1024 * 1024
@@ -46,7 +47,18 @@ def test_an_event_line_past_the_limit_is_skipped(world, hub, capped):
 def test_a_flood_of_events_and_of_test_output(world, hub, capped):
     event = json.dumps({"type": "assistant", "message": {"content": [{"type": "text", "text": "word " * 200}]}})
     flood = "yes 'token= https:// Bearer sk- eyJ' | head -c 50000000; head -c 3000000 /dev/urandom; echo; echo the end"
-    task = hub.wait_state(hub.add("Loud", f"{EDIT}\nSH yes '{event}' | head -n 100000", testCommand=flood), "review", timeout=90)
+    task = hub.wait_state(
+        hub.add("Loud", f"{EDIT}\nSH yes '{event}' | head -n 100000", testCommand=flood), "review", timeout=90
+    )
     log = world.agent_dir() / "tasks" / f"{task.id}.log"
     assert log.stat().st_size <= 10 * MIB and "the end" in log.read_text()[-2000:]
     assert task.result["testOutput"].endswith("the end")
+
+
+def test_long_events_are_not_held_for_the_hub(world, hub):
+    world.fake_claude()
+    worker = world.start(hub)
+    event = {"type": "assistant", "message": {"content": [{"type": "text", "text": "😀" + "word " * 700_000}]}}
+    (world.home / "event").write_text(json.dumps(event) + "\n")
+    hub.wait_state(hub.add("Talk", f'{EDIT}\nSH for i in $(seq 40); do cat "$HOME/event"; done'), "review", timeout=90)
+    assert peak_mib(worker.pid) < 100

@@ -7,11 +7,11 @@ import socketserver
 import threading
 
 import pytest
+
+import cortex_worker
 from support.hub import Hub
 from support.scripts import EDIT, daemon
 from support.world import write_files
-
-import cortex_worker
 
 
 def direct(url, key, name="url"):
@@ -162,3 +162,10 @@ def test_a_cdns_refusal_is_not_a_bad_key(world, hub, status):
     assert hub.requests[0][2]["User-Agent"] == f"cw/{cortex_worker.__version__}"
     hub.refuse = None
     hub.wait_agent("a")
+
+
+def test_no_proxy_for_all_stays_so(world, hub):
+    world.fake_claude()
+    world.start(hub, env={"NO_PROXY": "*"})
+    task = hub.wait_state(hub.add("Show", 'SH echo "$NO_PROXY" > seen'), "review")
+    assert world.files(task.branch)["seen"] == "*\n"

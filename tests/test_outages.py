@@ -7,6 +7,7 @@ import signal
 import time
 
 import pytest
+
 from support.scripts import BLOCK, EDIT, began, go
 from support.world import DATA, until
 
@@ -95,7 +96,10 @@ def test_a_wake_from_sleep_reconnects_at_once(world, hub):
 
 
 def test_after_a_crash_survivors_are_ended_and_the_task_goes_on(world, hub, agent):
-    task = hub.add("Slow", f"{ONLY_FIRST}\n{EDIT}\nSH setsid sleep 601 &\nSH (env -i HOME=$HOME $(which setsid) $(which sleep) 602 &)\n{BLOCK}")
+    task = hub.add(
+        "Slow",
+        f"{ONLY_FIRST}\n{EDIT}\nSH setsid sleep 601 &\nSH (env -i HOME=$HOME $(which setsid) $(which sleep) 602 &)\n{BLOCK}",
+    )
     began(world)
     bystander = world.launch("sleep", "603")
     agent.kill()
@@ -323,3 +327,54 @@ def test_eight_agents_on_one_clone_finish_100_tasks_exactly_once_while_the_hub_d
     for number, task in enumerate(tasks):
         assert world.git("show", f"{task.branch}:out.txt", cwd=world.origin) == str(number)
     assert world.checkout_state() == before
+
+
+def test_a_stop_between_reconnects_still_hands_the_task_back(world, hub):
+    world.tune(RECONNECT_WAIT_S=30)  # as after half a minute of outage
+    world.fake_claude()
+    worker = world.start(hub)
+    task = hub.add("Slow", f"{EDIT}\n{BLOCK}")
+    began(world)
+    hub.drop()
+    worker.wait_for("trying again")
+    world.cw("stop", "a")
+    assert (task.state, task.failures) == ("pending", 0)
+
+
+def test_a_task_that_kills_its_worker_does_not_loop_for_free(world, hub):
+    world.fake_claude()
+    task = hub.add("Hungry", f'{EDIT}\nSH kill -9 "$(cat "$HOME/.cortex/worker/a/worker.pid")"')
+    for _ in range(6):  # as a service manager would
+        worker = world.start(hub)
+        until(lambda worker=worker: worker.code is not None or task.failures)
+        if task.failures:
+            break
+    assert task.failures, f"{len(world.calls())} engine runs, none charged"
+
+
+def test_a_handoff_sent_late_does_not_block_the_engine_for_an_hour(world, hub, agent):
+    task = hub.add("Slow", f"{ONLY_FIRST}\n{BLOCK}")
+    began(world)
+    agent.kill()
+    frame = {"type": "task.quota_exhausted", "taskId": task.id, "attempt": 1, "executor": "claude", "model": "*"}
+    frame.update(resetAt="2020-01-01T00:00:00Z", handoff={"branch": task.branch, "commit": None, "note": ""})
+    state = {**world.state(), "activeTaskId": None, "work": None, "outbox": [frame]}
+    (world.agent_dir() / "state.json").write_text(json.dumps(state))
+    world.start(hub)
+    assert max(hub.blocks.values()) < time.time() + 120
+
+
+def test_a_second_drop_does_not_send_work_that_was_taken_away_to_the_tasks_branch(world, hub):
+    world.tune(RECONNECT_WAIT_S=0.05)
+    world.fake_claude()
+    world.start(hub)
+    world.hook("pre-commit", 'touch "$HOME/hooked"; sleep 1')
+    task = hub.add("Slow", f"{EDIT}\n{BLOCK}")
+    began(world)
+    hub.down()
+    hub.cancel(task)
+    hub.up()
+    until((world.home / "hooked").exists)
+    hub.drop()
+    until(lambda: len(world.branches()) > 1)
+    assert world.branches() == ["cx-kept/T1-1", "main"]

@@ -1,9 +1,13 @@
 """No stray process, and no process ended that is not ours."""
 
-import cortex_worker
+import os
+import sys
+
 import pytest
+
+import cortex_worker
 from support.scripts import EDIT
-from support.world import until
+from support.world import LOADER, PRODUCT, need, until
 
 STRAYS = [
     "sleep 600 &",
@@ -67,4 +71,16 @@ def test_a_credential_helper_that_hangs_meets_a_deadline(world, hub):
 def test_the_process_list_of_macos_is_read(monkeypatch):
     listing = "    1     0     1 Ss   /sbin/launchd\n  501     1   500 S+   node a b TAG=engine\n  502   501   500 Z    (sh)\n"
     monkeypatch.setattr(cortex_worker.Posix, "_ps", lambda *_: listing)
-    assert cortex_worker.Posix()._processes_from_ps() == [(1, 0, 1, "/sbin/launchd", 0), (501, 1, 500, "node a b TAG=engine", 0)]
+    assert cortex_worker.Posix()._processes_from_ps() == [
+        (1, 0, 1, "/sbin/launchd", 0),
+        (501, 1, 500, "node a b TAG=engine", 0),
+    ]
+
+
+def test_as_process_1_it_leaves_no_zombie(world):
+    if os.geteuid():
+        pytest.skip("a pid namespace needs root")
+    line = "sh -c 'sleep 0.1 &'; sleep 1; ps -e -o stat= > states"
+    command = (need("unshare"), "-pf", "--mount-proc", sys.executable, "-I", "-S", "-c", LOADER, PRODUCT)
+    result = world.run(*command, "run", "Greet", "--exec", line, "--json").json
+    assert "Z" not in world.files(result["branch"])["states"]

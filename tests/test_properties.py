@@ -6,12 +6,27 @@ import random
 import subprocess
 from pathlib import Path
 
-import cortex_worker as cw
 import pytest
+
+import cortex_worker as cw
 from support.world import DATA, need
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "1"))
-ODD_VALUES = [None, True, -1, 1e308, float("nan"), 10**30, "", "\ud800\0", [], [None, [1]], {}, {"type": []}, "x" * 9000]
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    1e308,
+    float("nan"),
+    10**30,
+    "",
+    "\ud800\0",
+    [],
+    [None, [1]],
+    {},
+    {"type": []},
+    "x" * 9000,
+]
 
 
 def mutated(value, chance):
@@ -63,8 +78,32 @@ def test_any_offer_gives_a_task_that_is_usable_or_refused():
 
 
 def test_any_text_gives_a_reset_time_in_the_near_future():
-    pieces = ["resets ", "try again at ", "reset after ", "in ", "Jan ", "Feb 30, ", "5th, ", "2027 ", "9999 ", "0", "13", "8:59",
-              ":99", "am", " PM", " (UTC)", " (Asia/Ho_Chi_Minh)", " (../x)", " (/)", " (Asia)", "2h", "1.5s", "9" * 12 + "d", "٣"]
+    pieces = [
+        "resets ",
+        "try again at ",
+        "reset after ",
+        "in ",
+        "Jan ",
+        "Feb 30, ",
+        "5th, ",
+        "2027 ",
+        "9999 ",
+        "0",
+        "13",
+        "8:59",
+        ":99",
+        "am",
+        " PM",
+        " (UTC)",
+        " (Asia/Ho_Chi_Minh)",
+        " (../x)",
+        " (/)",
+        " (Asia)",
+        "2h",
+        "1.5s",
+        "9" * 12 + "d",
+        "٣",
+    ]
     chance, now = random.Random(3), 1_798_873_176
     for _ in range(5000 * ROUNDS):
         assert now < cw.reset_time(soup(chance, pieces, 8), now) < now + 40 * 86400
@@ -75,13 +114,17 @@ def test_a_remote_never_gives_its_credentials_away():
     for _ in range(5000 * ROUNDS):
         start = chance.choice(["https://", "HTTP://", "ssh://", "git+ssh://"]) + soup(chance, ["me", "%40", "."], 2)
         url = f"{start}:PASSWORD{soup(chance, ['@', ':', '!', 'x'], 3)}@" + soup(
-            chance, ["github.com", "gitlab.x", ":22", ":", "/", "a/b", ".git", " ", "\n", "?"], 6)
+            chance, ["github.com", "gitlab.x", ":22", ":", "/", "a/b", ".git", " ", "\n", "?"], 6
+        )
         link = cw.compare_url(url, "main", "cx/a b")
         assert "PASSWORD" not in link + cw.strip_credentials(url) + cw.redact(url) and not set(link) & set(" \n")
 
 
 def test_a_branch_name_that_we_accept_is_one_for_git():
-    pieces, chance = ["a", "é", "/", ".", ".lock", "-", "@", "{", " ", "~", "*", "\\", "\x7f", "HEAD", "#"], random.Random(5)
+    pieces, chance = (
+        ["a", "é", "/", ".", ".lock", "-", "@", "{", " ", "~", "*", "\\", "\x7f", "HEAD", "#"],
+        random.Random(5),
+    )
     names = {name for _ in range(600 * ROUNDS) if cw.is_branch_name(name := soup(chance, pieces, 4))}
     assert len(names) > 30
     for name in names:
@@ -101,17 +144,29 @@ def test_ranges_agree_with_npms_semver():
         words = [chance.choice(operators) + partial() for _ in range(chance.randint(0, 2))]
         return f"{partial()} - {partial()}" if chance.random() < 0.15 else chance.choice([" ", "  "]).join(words)
 
-    cases = [([chance.randint(0, 4) for _ in range(3)], chance.choice(["||", " || "]).join(alternative() for _ in range(chance.randint(1, 2))))
-             for _ in range(5000 * ROUNDS)]
-    script = ("const semver = require(process.argv[1]), cases = JSON.parse(require('fs').readFileSync(0));"
-              "console.log(JSON.stringify(cases.map(([v, range]) => semver.satisfies(v.join('.'), range))))")
+    cases = [
+        (
+            [chance.randint(0, 4) for _ in range(3)],
+            chance.choice(["||", " || "]).join(alternative() for _ in range(chance.randint(1, 2))),
+        )
+        for _ in range(5000 * ROUNDS)
+    ]
+    script = (
+        "const semver = require(process.argv[1]), cases = JSON.parse(require('fs').readFileSync(0));"
+        "console.log(JSON.stringify(cases.map(([v, range]) => semver.satisfies(v.join('.'), range))))"
+    )
     package = Path(need("semver")).resolve().parent.parent
-    answers = json.loads(subprocess.check_output([need("node"), "-e", script, package], input=json.dumps(cases).encode()))
+    answers = json.loads(
+        subprocess.check_output([need("node"), "-e", script, package], input=json.dumps(cases).encode())
+    )
     assert [case for case, answer in zip(cases, answers) if cw.satisfies(tuple(case[0]), case[1]) != answer] == []
 
 
 def test_any_range_is_answered_or_called_unreadable():
-    pieces, chance = ["1", "0", ".", "x", "*", "^", "~", ">", "=", " ", "-", "||", "v", "+", "a", "٣", "9" * 20], random.Random(7)
+    pieces, chance = (
+        ["1", "0", ".", "x", "*", "^", "~", ">", "=", " ", "-", "||", "v", "+", "a", "٣", "9" * 20],
+        random.Random(7),
+    )
     answers = set()
     for _ in range(5000 * ROUNDS):
         try:

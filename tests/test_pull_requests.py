@@ -4,9 +4,9 @@ import shutil
 import sys
 
 import pytest
-from support.world import PRODUCT, PROJECT
 
 import cortex_worker
+from support.world import PRODUCT, PROJECT
 
 EDIT = "echo hello > hello.txt"
 

@@ -5,6 +5,7 @@ import time
 from datetime import datetime
 
 import pytest
+
 from support.world import until
 
 each_engine = pytest.mark.parametrize("name", ["claude", "codex", "gemini"])
@@ -168,3 +169,86 @@ def test_a_projects_own_gemini_settings_survive(world, hub):
     task = hub.wait_state(add(hub, "gemini", "mcp cortex-hub", "write hello.txt hello"), "review", timeout=SLOW)
     assert world.files(task.branch)[".gemini/settings.json"] == settings
     assert any(request["body"].get("method") == "tools/call" for request in stub.requests())
+
+
+def real_run(world, name, *steps, **options):
+    world.tune(BUSY_WAITS_S=[])
+    script = "\n".join(f"STUB {step}" for step in steps)
+    flags = ("--engine", name, "--description", script, "--json", *options.pop("flags", ()))
+    return world.cw("run", "Greet", *flags, code=None, timeout=120, **options).json
+
+
+def test_a_bare_variable_in_geminis_entry_is_a_variable(world, hub):
+    stub = world.engine("gemini")
+    hub.mcp, file = stub.url, world.home / ".gemini/settings.json"
+    entry = {"httpUrl": f"{hub.url}/mcp", "headers": {"Authorization": "Bearer $CORTEX_API_KEY"}}
+    file.write_text(json.dumps({**json.loads(file.read_text()), "mcpServers": {"cortex-hub": entry}}))
+    world.start(hub, "a", "--engines", "gemini")
+    script = "STUB mcp cortex-hub\nSTUB write doc.md set $CORTEX_API_KEY"
+    status = hub.wait_outcome(hub.add("Greet", script, route={"executor": "gemini"}), timeout=120)["status"]
+    calls = [request["step"] for request in stub.requests() if request["body"].get("method") == "tools/call"]
+    assert (status, calls) == ("completed", ["key accepted"])
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        'args = ["mcp-remote", "http://127.0.0.1:9/mcp", "--header", "Authorization:Bearer ${CORTEX_API_KEY}"]',
+        'args = ["bridge.js"]',
+    ],
+    ids=["key from a variable", "no address"],
+)
+def test_codex_starts_when_the_users_entry_is_a_bridge(world, hub, entry):
+    hub.mcp = world.engine("codex").url
+    with open(world.home / ".codex/config.toml", "a") as file:
+        file.write(f'[mcp_servers.cortex-hub]\ncommand = "true"\n{entry}\n')
+    world.start(hub, "a", "--engines", "codex")
+    task = hub.add("Greet", "STUB write hello.txt hello", route={"executor": "codex"})
+    frame = hub.wait_outcome(task, timeout=120)
+    assert frame["status"] == "completed", frame["result"]
+
+
+def test_naming_claudes_default_mode_still_falls_back(world):
+    world.engine("claude")
+    options = {"flags": ("--model", "claude-haiku-4-5"), "env": {"CORTEX_CLAUDE_MODE": "auto"}}
+    result = real_run(world, "claude", "write hello.txt hello", **options)
+    assert result["status"] == "completed"
+
+
+def anthropic(status, kind, message):
+    return [status, {"type": "error", "error": {"type": kind, "message": message}}]
+
+
+@pytest.mark.parametrize(
+    "name, answer, status",
+    [
+        ("claude", anthropic(400, "invalid_request_error", "You have reached your specified API usage limits."), "handoff"),
+        ("claude", anthropic(403, "permission_error", "Your API key does not have permission."), "logged-out"),
+        ("claude", anthropic(400, "invalid_request_error", "messages.502.content: invalid"), "failed"),
+        ("claude", [520, {"error": "unknown"}], "handoff"),
+        ("claude", [200, []], "handoff"),
+        ("codex", [400, {"error": {"message": "Invalid schema for function 'list_network_requests'"}}], "failed"),
+        ("gemini", [403, {"error": {"code": 403, "status": "PERMISSION_DENIED", "message": "Your API key was reported as leaked. Please use another API key."}}], "logged-out"),
+    ],
+)  # fmt: skip
+def test_verdicts_follow_the_status(world, name, answer, status):
+    world.engine(name)
+    result = real_run(world, name, f"raw {json.dumps(answer)}", flags=("--model", "a-model") * (name == "gemini"))
+    assert result["status"] == status, result["error"]
+
+
+def test_geminis_thinking_is_counted(world):
+    world.engine("gemini")
+    usage = {"promptTokenCount": 100, "candidatesTokenCount": 20, "thoughtsTokenCount": 500, "totalTokenCount": 620}
+    candidate = {"content": {"role": "model", "parts": [{"text": "Done."}]}, "finishReason": "STOP"}
+    answer = [200, [{"candidates": [candidate], "usageMetadata": usage}]]
+    result = real_run(world, "gemini", f"raw {json.dumps(answer)}", flags=("--model", "a-model"))
+    assert result["usage"]["outputTokens"] == 520
+
+
+def test_claudes_subagents_are_counted(world):
+    stub = world.engine("claude")
+    call = {"description": "look", "prompt": "look around", "subagent_type": "general-purpose"}
+    result = real_run(world, "claude", f"tool Agent {json.dumps(call)}", "write hello.txt hello")
+    answers = [request for request in stub.requests() if request["step"]]
+    assert result["usage"]["outputTokens"] == 20 * len(answers)

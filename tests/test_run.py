@@ -4,6 +4,7 @@ import re
 import signal
 
 import pytest
+
 from support.world import until
 
 EDIT = "echo hello > hello.txt"
@@ -181,14 +182,5 @@ def test_missing_git_and_missing_engines_are_named(world):
     assert "no engine is installed" in world.cw("run", "Task", code=1).err
 
 
-def test_the_oldest_supported_git_does_the_whole_job(world):
-    world.use("old-git")
-    world.hook("pre-commit", "true")
-    world.hook("post-checkout", "touch from-hook")
-    world.commit({"side.txt": "side\n"}, "feature")
-    world.commit({"base.txt": "base\n"})
-    for number in range(2):
-        world.task(f"git --version > v{number}", "--branch", "feature", "--setup", "echo x >> README.md", "--test", ":")
-    files = world.files("feature")
-    assert set(files) == {"README.md", "base.txt", "side.txt", "v0", "v1"} and files["README.md"] == "# App\n"
-    assert files["v1"].startswith("git version 2.31")
+def test_a_failed_exec_is_explained_by_the_end_of_its_output(world):
+    assert "the cause" in world.task("seq 100000; echo the cause; exit 1", title="T", code=1)["error"]

@@ -3,12 +3,14 @@
 import json
 import random
 import re
+import shlex
 import stat
 
-import cortex_worker
 import pytest
-from support.scripts import EDIT
-from support.world import until
+
+import cortex_worker
+from support.scripts import BLOCK, EDIT, began
+from support.world import until, write_files
 
 SECRET = "t0ps3cret/value+42"
 ENV = {"DEPLOY_TOKEN": SECRET, "DATABASE_URL": "postgres://app:db-passw0rd@db/app"}
@@ -18,12 +20,18 @@ TOKEN = "ghp_" + "a1B2" * 9
 def test_nothing_that_is_written_or_sent_holds_a_secret(world, hub):
     github = world.github()
     world.fake_claude()
-    (world.home / "leaks").write_text(f"{hub.key} {SECRET} db-passw0rd {TOKEN} https://me:url-passw0rd@host/x {world.home}/file\n")
+    (world.home / "leaks").write_text(
+        f"{hub.key} {SECRET} db-passw0rd {TOKEN} https://me:url-passw0rd@host/x {world.home}/file\n"
+    )
     split = 'head -c 20 "$HOME/leaks"; sleep 0.1; tail -c +21 "$HOME/leaks"'
     (world.home / "engine.sh").write_text(f'touch a; {split}; ({split}) >&2; SAY=$(cat "$HOME/leaks")')
     worker = world.start(hub, env=ENV)
-    task = hub.add(f"Use {SECRET}".replace("Use", "Use" + " " * 40), branch="feature", testCommand=f"{split}; exit 1",
-                   context={"setupCommand": split})
+    task = hub.add(
+        f"Use {SECRET}".replace("Use", "Use" + " " * 40),
+        branch="feature",
+        testCommand=f"{split}; exit 1",
+        context={"setupCommand": split},
+    )
     hub.wait(lambda: task.escalated)
     commands = "".join(world.cw(*command.split()).text for command in ("status a", "history", "logs", "tail"))
     files = [path for path in world.agent_dir().rglob("*") if path.is_file() and path.name != "start.json"]
@@ -48,21 +56,24 @@ def test_no_child_gets_the_hub_key(world, hub):
 def test_the_relay_serves_only_the_running_tasks_token(world, hub, agent):
     world.use("curl")
     hub.mcp = world.engine("codex").url
-    call = ("curl -s -o /dev/null -w '%{http_code} ' -d '{\"id\":1,\"method\":\"ping\"}' \"$url\" -H \"Authorization: Bearer $token\"")
+    call = 'curl -s -o /dev/null -w \'%{http_code} \' -d \'{"id":1,"method":"ping"}\' "$url" -H "Authorization: Bearer $token"'
     (world.home / "engine.sh").write_text(f"""url=$(grep -o 'http://[^"]*' {world.agent_dir()}/claude-mcp.json)
-        for token in "$CORTEX_MCP_TOKEN" "$(cat "$HOME/old" 2>/dev/null)"; do {call}; done > codes
+        for token in "$CORTEX_MCP_TOKEN" "$(cat "$HOME/old" 2>/dev/null)"; do {call}; done > codes; curl -s -o /dev/null -w '%{{http_code}} ' "$url" >> codes
         echo "$CORTEX_MCP_TOKEN" > "$HOME/old" """)
     for _ in range(2):
-        assert world.files(hub.wait_state(hub.add("Call"), "review").branch)["codes"] == "200 403 "
+        assert world.files(hub.wait_state(hub.add("Call"), "review").branch)["codes"] == "200 403 405 "
 
 
-@pytest.mark.parametrize("engine, file", [
-    ("echo $DEPLOY_TOKEN > config.txt", "config.txt"),
-    ("printf '\\0\\1%s' $DEPLOY_TOKEN > blob.bin", "blob.bin"),
-    ("echo db-passw0rd > own.txt; git add .; git commit -qm own", "own.txt"),
-    ("echo $DEPLOY_TOKEN > wip.txt; exit 1", "wip.txt"),
-    ("touch db-passw0rd", "a file name"),
-])
+@pytest.mark.parametrize(
+    "engine, file",
+    [
+        ("echo $DEPLOY_TOKEN > config.txt", "config.txt"),
+        ("printf '\\0\\1%s' $DEPLOY_TOKEN > blob.bin", "blob.bin"),
+        ("echo db-passw0rd > own.txt; git add .; git commit -qm own", "own.txt"),
+        ("echo $DEPLOY_TOKEN > wip.txt; exit 1", "wip.txt"),
+        ("touch db-passw0rd", "a file name"),
+    ],
+)
 def test_a_commit_with_a_secret_is_kept_aside_and_not_pushed(world, engine, file):
     result = world.task(engine, env=ENV, code=1)
     assert re.search(rf"{file} holds the value of D", result["error"] + (result["summary"] or ""))
@@ -99,10 +110,18 @@ def test_a_value_that_the_base_holds_is_exempt(world):
 
 
 def test_ordinary_words_and_short_values_are_not_mangled(world):
-    env = {"DB_PASSWORD": "postgres", "API_KEY": "abc123", "MAX_TOKENS": "100000000", "SSH_AUTH_SOCK": "/run/agent.1234",
-           "GIT_AUTHOR_NAME": "Someone Else", "TOKEN_FILE": "secrets/token.txt"}
-    text = ("postgres abc123 100000000 /run/agent.1234 Someone Else secrets/token.txt task-runner-configuration-file "
-            "token = get_token() password: required Bearer authentication git@github.com:a/b.git")
+    env = {
+        "DB_PASSWORD": "postgres",
+        "API_KEY": "abc123",
+        "MAX_TOKENS": "100000000",
+        "SSH_AUTH_SOCK": "/run/agent.1234",
+        "GIT_AUTHOR_NAME": "Someone Else",
+        "TOKEN_FILE": "secrets/token.txt",
+    }
+    text = (
+        "postgres abc123 100000000 /run/agent.1234 Someone Else secrets/token.txt task-runner-configuration-file "
+        "token = get_token() password: required Bearer authentication git@github.com:a/b.git"
+    )
     result = world.task(f"echo '{text}' | tee a", env=env)
     assert result["summary"].startswith(text) and world.files(result["branch"])["a"] == text + "\n"
 
@@ -121,7 +140,9 @@ def test_a_secret_is_masked_wherever_its_stream_is_cut(monkeypatch):
 
 def test_control_sequences_reach_no_terminal(world):
     noise = r"\033[2J\033]0;title\007\033]52;c;eA==\033\\\302\233a\010\342\200\256"
-    done = world.cw("run", "Ti\x1b[31mtle", "--exec", f"touch a; printf 'x{noise}y'", "--test", f"printf '{noise}'; false", code=1)
+    done = world.cw(
+        "run", "Ti\x1b[31mtle", "--exec", f"touch a; printf 'x{noise}y'", "--test", f"printf '{noise}'; false", code=1
+    )
     said = done.text + world.cw("history").text + world.cw("tail").text
     assert "xay" in said and not re.search("[\x00-\x08\x0b-\x1f\x80-\x9f\u202e]", said)
 
@@ -131,3 +152,114 @@ def test_an_agents_files_are_private(world, hub, agent):
     until(lambda: world.state()["outbox"] == [])
     paths = [world.agent_dir(), *world.agent_dir().glob("[!.]*"), *world.agent_dir().glob("tasks/*")]
     assert [path for path in paths if stat.S_IMODE(path.stat().st_mode) & 0o077] == []
+
+
+OTHER = "made-up-Zq81xw7Lm"
+BODY = "TWFkZVVwS2V5Qm9keU5vdFJlYWw" * 2
+
+
+def copied(world, name, text):
+    world.commit({".gitignore": f"{name}\n"})
+    world.profile(copy=[name])
+    write_files(world.repo, {name: text})
+
+
+def on_origin(world):
+    return json.dumps([world.files(branch) for branch in world.branches()])
+
+
+def test_recovery_does_not_push_a_secret_of_a_copied_file(world):
+    copied(world, ".env", f"DB_PASSWORD={OTHER}\n")
+    crashed = world.spawn("run", "Leak", "--exec", f"cp .env settings.txt; {BLOCK[3:]}")
+    began(world)
+    crashed.kill()
+    world.task("touch other")
+    assert OTHER not in on_origin(world)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"production:\n  password: {OTHER}\ntest:\n  password: postgres\n",
+        f'{{"user": "app", "password": "{OTHER}"}}\n',
+        f'SIGNING_KEY="-----BEGIN PRIVATE KEY-----\n{OTHER}{BODY}\n-----END PRIVATE KEY-----"\n',
+    ],
+    ids=["name twice", "one-line json", "several lines"],
+)
+def test_every_secret_of_a_copied_file_is_learned(world, text):
+    copied(world, "local.conf", text)
+    world.task("cp local.conf example.conf", code=None)
+    assert OTHER not in on_origin(world)
+
+
+@pytest.mark.parametrize(
+    "name, text, written",
+    [
+        (".npmrc", "//registry.npmjs.org/:_authToken=${NPM_TOKEN}\n", "token: ${NPM_TOKEN}"),
+        (".env", "DATABASE_URL=postgres://app:${DB_PASSWORD}@db/app\n", "POSTGRES_PASSWORD: ${DB_PASSWORD}"),
+        ("local.py", 'SECRET_KEY = os.environ.get("SECRET_KEY")\n', 'port = os.environ.get("PORT")'),
+    ],
+)
+def test_a_reference_in_a_copied_file_is_no_secret(world, name, text, written):
+    copied(world, name, text)
+    world.task(f"echo {shlex.quote(written)} > new.txt")
+
+
+@pytest.mark.parametrize(
+    "name, value, written",
+    [
+        ("AUTH_ISSUER", "https://accounts.google.com", None),
+        ("TOKEN_ENDPOINT", "https://oauth2.googleapis.com/token", None),
+        ("SSH_KEY", "~/.ssh/id_ed25519", None),
+        ("GOOGLE_APPLICATION_CREDENTIALS", "service-account.json", None),
+        ("AUTH_CALLBACK", "/api/auth/callback", None),
+        ("CACHE_KEY_PREFIX", "acme_app", None),
+        ("GOOGLE_CREDENTIALS", '{\n  "type": "service_account",\n  "x": 1\n}', '"type": "service_account",'),
+    ],
+)
+def test_an_ordinary_value_under_a_secret_looking_name_blocks_no_commit(world, name, value, written):
+    world.task(f"echo {shlex.quote(written or value)} > new.txt", env={name: value})
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        ("VAULT_SECRET_ID", OTHER),
+        ("AUTH_HEADER", f"Bearer {OTHER}"),
+        ("SSHPASS", OTHER),
+        ("AZURE_STORAGE_CONNECTION_STRING", f"AccountName=acme;AccountKey={OTHER}"),
+        ("MIRROR_URL", f"https://{OTHER}@git.example.test/acme/app.git"),
+    ],
+)
+def test_well_known_secret_variables_are_not_pushed(world, name, value):
+    world.task("env > env.txt", env={name: value}, code=None)
+    assert OTHER not in on_origin(world)
+
+
+def test_a_private_key_that_is_printed_line_by_line_is_masked(world, hub):
+    world.tune(PROGRESS_EVERY_S=0.1, TICK_S=0.05)
+    lines = ["-----BEGIN PRIVATE KEY-----", BODY, "-----END PRIVATE KEY-----"]
+    events = [json.dumps({"type": "message", "role": "assistant", "content": f"{line}\n"}) for line in lines]
+    world.script("gemini", "touch new; " + "; sleep 0.2; ".join(f"printf '%s\\n' '{event}'" for event in events))
+    world.start(hub)
+    task = hub.wait_state(hub.add("Show", route={"executor": "gemini"}), "review")
+    log = (world.agent_dir() / "tasks" / f"{task.id}.log").read_text()
+    assert (BODY in log, BODY in "".join(task.progress)) == (False, False)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "test auth::password::tests::rejects_sha1 ... FAILED",
+        "token = base64.b64encode(raw)",
+        "token: Uint8Array",
+        "Add basic OAuth2-support",
+        "GET https://example.test?email=a@b.test",
+    ],
+)
+def test_the_engine_and_the_reader_get_ordinary_test_output_whole(world, line):
+    world.fake_claude()
+    (world.home / "line").write_text(line)
+    flags = ("--description", EDIT, "--test", 'cat "$HOME/line"; exit 1', "--json")
+    result = world.cw("run", "Greet", *flags, code=1).json
+    assert line in world.calls()[1].prompt and line in result["testOutput"]

@@ -5,14 +5,14 @@ import shutil
 import subprocess
 
 import pytest
-from support.releases import VERSION, release
-from support.scripts import EDIT
-from support.services import SUPPORT
-from support.world import PROJECT, until
 
 from platforms.account import Account
 from platforms.nginx import Nginx
 from platforms.tools import program
+from support.releases import VERSION, release
+from support.scripts import EDIT
+from support.services import SUPPORT
+from support.world import PROJECT, until
 
 SNAPSHOT = """cd; find . -path ./calls -prune -o -path ./app/.git -prune -o -print | sort; cat .bashrc .profile
     cd app; git for-each-ref; git worktree list; git status --short; cat .git/config"""
@@ -39,7 +39,9 @@ def test_from_the_piped_line_to_a_task_an_update_a_bad_update_and_uninstall(tmp_
         sh(f"""! which pip node && git init -q --bare -b main {account.shared}/app.git && git clone {account.shared}/app.git &&
             cd app && git -c user.name=A -c user.email=a@example.test commit --allow-empty -m First && git push origin HEAD:main""")
         before = sh(SNAPSHOT)
-        sh(f"cd app; curl -fsSL {nginx.url}/conductor/run-agent.sh | CORTEX_API_KEY={hub.key} bash -s -- start --daemon --hub {nginx.url}")
+        sh(
+            f"cd app; curl -fsSL {nginx.url}/conductor/run-agent.sh | CORTEX_API_KEY={hub.key} bash -s -- start --daemon --hub {nginx.url}"
+        )
         hub.wait_state(hub.add("Greet", f"{EDIT}\nSH mkdir -p ro/x; chmod 500 ro/x ro"), "review")
         assert "running" in sh("bash -ic 'cw ls'")
         (served / "cortex_worker.py").write_bytes(release("9.0.0"))

@@ -1,11 +1,11 @@
 """run-agent.ps1 under the real pwsh."""
 
 import pytest
+
+from platforms import pwsh
 from support.releases import VERSION, release
 from support.scripts import EDIT
 from support.world import PROJECT
-
-from platforms import pwsh
 
 SCRIPT = PROJECT / "run-agent.ps1"
 
@@ -19,7 +19,7 @@ def shell(world, hub):
 
 
 def one_line(hub, words):
-    return f"& ([scriptblock]::Create((irm {hub.url}/conductor/run-agent.ps1))) {words}; \"alive $LASTEXITCODE\""
+    return f'& ([scriptblock]::Create((irm {hub.url}/conductor/run-agent.ps1))) {words}; "alive $LASTEXITCODE"'
 
 
 def test_it_keeps_to_the_syntax_of_5_1():

@@ -5,12 +5,12 @@ import plistlib
 import sys
 import time
 
-import cortex_worker
 import pytest
+
+import cortex_worker
+from platforms.systemd import UserSystemd
 from support.scripts import BLOCK, EDIT, began
 from support.world import PRODUCT, until
-
-from platforms.systemd import UserSystemd
 
 
 @pytest.fixture
@@ -46,7 +46,11 @@ def test_the_service_works_restarts_after_a_crash_and_obeys_cw(world, hub, insid
     inside("cw", "stop", "a")
     until(lambda: unit_state(inside) == "inactive")
     inside("cw", "restart", "a", "--capabilities", "backend")
-    assert unit_state(inside) == "active" and hub.agents["a"].capabilities == ["backend"] and "connected" in inside("cw", "ls")
+    assert (
+        unit_state(inside) == "active"
+        and hub.agents["a"].capabilities == ["backend"]
+        and "connected" in inside("cw", "ls")
+    )
     inside("cw", "service", "uninstall", "a")
     assert "stopped" in inside("cw", "ls") and not (world.home / ".config").exists()
 

@@ -4,10 +4,10 @@ import json
 import shutil
 
 import pytest
-from support.releases import VERSION, release
-from support.world import PRODUCT, until
 
 from platforms.wine import Windows
+from support.releases import VERSION, release
+from support.world import PRODUCT, until
 
 # An engine behind a .cmd shim, as npm installs one. It runs the prompt's "PY " lines.
 ENGINE = """
@@ -20,7 +20,9 @@ exec("\\n".join(line[3:] for line in prompt.split("\\n") if line.startswith("PY 
 print(json.dumps({"type": "result", "is_error": False, "result": "Xong r\\u1ed3i \\u2713"}))
 """
 EDIT = "PY open('hello.txt', 'w').write('hello')"
-SLEEPER = "PY subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(601)'], creationflags=8); time.sleep(600)"
+SLEEPER = (
+    "PY subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(601)'], creationflags=8); time.sleep(600)"
+)
 
 
 class Machine:
@@ -71,7 +73,7 @@ def test_hub_tasks_through_a_cmd_shim_then_stop(world, hub, machine):
     assert task.result["summary"].startswith("Xong rồi ✓") and task.result["testOutput"] == "found"
     second = hub.wait_state(hub.add("Next", EDIT), "review", timeout=90)
     assert set(world.files(second.branch)) == {"README.md", "hello.txt"}
-    assert "connected" in machine.cw("ls") and "Xong r" in machine.cw("tail", "a")
+    assert "connected" in machine.cw("ls") and "completed" in machine.cw("tail", "a")
     assert "stopped" in machine.cw("stop", "a")
     until(lambda: not machine.windows.processes())
     machine.cw("rm", "a")
@@ -98,7 +100,9 @@ def test_a_crash_takes_the_engine_with_it_and_the_restart_saves_the_work(world, 
 
 
 def test_run_check_and_doctor(world, hub, machine):
-    result = json.loads(machine.cw("run", "Greet", "--exec", "echo hello> hello.txt", "--setup", "echo x> junk", "--json"))
+    result = json.loads(
+        machine.cw("run", "Greet", "--exec", "echo hello> hello.txt", "--setup", "echo x> junk", "--json")
+    )
     assert set(world.files(result["branch"])) == {"README.md", "hello.txt"}
     assert "This machine is ready" in machine.cw("check")
     assert "+ handshake" in machine.cw("doctor", "--hub", hub.url)
@@ -122,12 +126,13 @@ def test_install_update_while_running_and_uninstall(hub, machine):
 def test_the_scheduled_tasks_command_restarts_a_crashed_agent_but_not_a_stopped_one(hub, machine):
     """wine's scheduler stores a task but does not run it, so the test runs its command."""
     machine.start()
-    machine.cw("service", "install", "a")
-    folder = machine.windows.home / ".cortex/worker/a"
+    folder, windows = machine.windows.home / ".cortex/worker/a", machine.windows
+    install = windows.spawn([windows.python, machine.file, "service", "install", "a"], env=machine.env)
+    until(lambda: (folder / "service.xml").exists() and not (folder / "worker.lock").exists(), 60)
     definition = (folder / "service.xml").read_text(encoding="utf-16")
     assert "service run" in definition and hub.key not in definition
-    service = machine.windows.spawn([machine.windows.python, machine.file, "service", "run", folder])
-    hub.wait(lambda: hub.agents["a"].connections == 2, 60)
+    service = windows.spawn([windows.python, machine.file, "service", "run", folder])
+    assert "connected to the hub" in install.wait().stdout
     machine.run("taskkill", "/F", "/PID", (folder / "worker.pid").read_text().strip())
     hub.wait_state(hub.add("Greet", EDIT), "review", timeout=90)
     machine.cw("service", "uninstall", "a")

@@ -1,7 +1,6 @@
 """Other versions of the product, for a hub to serve."""
 
 import cortex_worker
-
 from support.world import PRODUCT
 
 VERSION = cortex_worker.__version__

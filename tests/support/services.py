@@ -32,7 +32,9 @@ class ModelStub:
 
     def __init__(self, folder, default_script):
         self._log = folder / "model-requests.jsonl"
-        self.popen = start_stub("model_stub.py", "--log", self._log, "--mcp-key", KEY, *default_script, env={}, stdout=subprocess.PIPE)
+        self.popen = start_stub(
+            "model_stub.py", "--log", self._log, "--mcp-key", KEY, *default_script, env={}, stdout=subprocess.PIPE
+        )
         with self.popen.stdout as out:
             self.url = out.readline().decode().strip()
 

@@ -29,6 +29,7 @@ INSTALLED = (
     "npm",
     "npx",
     "old-git",
+    "new-git",
     "pnpm",
     "rustc",
     "semver",

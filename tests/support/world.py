@@ -165,10 +165,10 @@ class World:
         return write_script(self.bin / name, text)
 
     def use(self, *names):
-        """Put real programs on PATH, with those that they cannot run without. "old-git" becomes `git`."""
+        """Put real programs on PATH, with those that they cannot run without. "old-git" and "new-git" are `git`."""
         for name in names:
             for program in [name, *COMPANIONS.get(name, [])]:
-                link = self.bin / program.removeprefix("old-")
+                link = self.bin / program.removeprefix("old-").removeprefix("new-")
                 link.unlink(missing_ok=True)
                 link.symlink_to(need(program))
 
