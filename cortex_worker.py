@@ -39,19 +39,30 @@ import sys
 import threading
 import time
 import zlib
-from collections import deque
+from collections import deque, namedtuple
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     import http.client
     import queue
     import socket
     import ssl
     import subprocess
+    from typing import Any, ClassVar, NamedTuple, NoReturn
+else:  # loading typing, and its checks of our records, would be a fifth of `cw ls`
+    Any = object
+
+    class RecordType(type):
+        def __new__(cls, name, bases, body):
+            fields = list(body["__annotations__"])
+            record = namedtuple(name, fields, defaults=[body.pop(field) for field in fields if field in body])
+            return type(name, (record,), {**body, "__slots__": ()})
+
+    NamedTuple = type.__new__(RecordType, "NamedTuple", (), {})
 
 __version__ = "0.1.0"
 
@@ -146,7 +157,7 @@ def encode(text: str) -> bytes:
 
 def plain(text: str) -> str:
     """Drop whatever could steer a terminal. Newlines and tabs stay."""
-    if not re.search(f"[{CONTROL}]", text):
+    if text.replace("\n", "").isprintable():
         return text
     return re.sub(f"{ESCAPE_SEQUENCE}|[{CONTROL}]", "", re.sub(r"\r\n?", "\n", text))
 
@@ -228,10 +239,10 @@ def parse_json(data: bytes, **options: Any) -> Json:
 
 # By its last word: AUTH_ISSUER and CACHE_KEY_PREFIX are no secrets.
 SECRET_NAME = (
-    r"(?i)(?:(?:^|[_.-])(?:KEY|PASS|PAT|PWD|AUTH|CREDENTIALS?|COOKIE)|TOKEN|SECRET|PASSW(?:OR)?D|PASSPHRASE|SSHPASS"
+    r"(?:(?:^|[_.-])(?:KEY|PASS|PAT|PWD|AUTH|CREDENTIALS?|COOKIE)|TOKEN|SECRET|PASSW(?:OR)?D|PASSPHRASE|SSHPASS"
     r"|(?:API|ACCESS|ACCOUNT|SECRET|PRIVATE|SIGNING)KEY|SECRET_ID|SECRET_KEY_BASE)(?:[_-]?(?:\d+|PROD|DEV|STAGING))?$"
 )
-HARMLESS_NAME = r"(?i)^PWD$|^CORTEX_TASK_|^GIT_CONFIG_KEY_|PUBLIC|PUBLISHABLE|CACHE_KEY|GPG_KEY$"
+HARMLESS_NAME = r"^PWD$|^CORTEX_TASK_|^GIT_CONFIG_KEY_|PUBLIC|PUBLISHABLE|CACHE_KEY|GPG_KEY$"
 HARMLESS_VALUE = (
     r"[A-Z]?[a-z]{1,15}|[A-Z]{1,15}|[\d.]{1,11}"  # a word or a number
     r"|\$\{.*|\$\(.*|\$[A-Z_]+|%\w+%|<.*>|\{\{.*|[\w.]+[(\[].*|(?:process\.)?env\.\w+"  # a reference to one
@@ -240,6 +251,7 @@ HARMLESS_VALUE = (
 # Secrets inside a value, whatever its name.
 INNER_SECRETS = r"://[^/\s:@]*:([^/\s]+)@|https?://([^/\s:@]{16,})@|\b[Bb]earer +([\w.~+/=-]{12,})"
 ASSIGNMENT = r"""(?<![\w.-])([\w.-]{1,100})["']?[ \t]*[=:][ \t]*(?:"([^"]{0,9000})"|'([^']{0,9000})'|([^\s"',;]+))"""
+ASSIGNS = r"[\"']? ?[=:]"
 PRIVATE_KEY_START = r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----"
 # Each pattern runs only on text that holds one of its hints: a regular expression is far slower than `in`.
 SECRET_SHAPES: tuple[tuple[tuple[str, ...], str, str], ...] = (
@@ -264,7 +276,7 @@ SECRET_SHAPES: tuple[tuple[tuple[str, ...], str, str], ...] = (
     ),
     (("private key",), rf"({PRIVATE_KEY_START})[A-Za-z0-9+/=\s\\]{{40,}}", r"\1***"),
     (  # in quotes, as NAME=value, or long; with a letter and a digit; and not a call or a path of names
-        ("key", "token", "passw", "secret"),
+        ("key", "token", "password", "passwd", "secret"),
         r"(?i)((?:(?:api|secret|access)[_ -]?key|token|passw(?:or)?d|secret)[\"']?"
         r"(?:=(?![\"'])| ?[=:] ?[\"']| ?[=:] ?(?=[\w+/=-]{16})))"
         r"(?=[^\s\"',;&]{0,99}\d)(?=[^\s\"',;&]{0,99}[a-z])(?![\w.]{1,99}\()[^\s\"',;&]{8,}",
@@ -288,10 +300,13 @@ class Secrets:
 
     def learn(self, variables: Iterable[tuple[str, str]]) -> None:
         for name, value in variables:
-            values = ["".join(groups) for groups in re.findall(INNER_SECRETS, value)]
-            if re.match(r'\s*\{\s*"', value) or re.search(r"=[^=].*;.*=", value):  # JSON, or a connection string
+            if len(value) < 8:
+                continue
+            inner = re.findall(INNER_SECRETS, value) if "@" in value or "earer " in value else []
+            values = ["".join(groups) for groups in inner]
+            if re.match(r'\s*\{\s*"|[^=]*=[^=][^;]*;.*=', value):  # JSON, or a connection string
                 self.learn_file(value)
-            elif re.search(SECRET_NAME, name) and not re.search(HARMLESS_NAME, name):
+            elif re.search(SECRET_NAME, name.upper()) and not re.search(HARMLESS_NAME, name.upper()):
                 values.append(value.strip())
             for secret in values:
                 if not re.fullmatch(HARMLESS_VALUE, secret) and not (os.path.isabs(secret) and os.path.exists(secret)):
@@ -312,9 +327,10 @@ def redact(text: str) -> str:
     text = plain(text)
     for secret in SECRETS.names:
         text = text.replace(secret, "***")
-    lower = text.lower()
+    lower = text.encode("ascii", "replace").decode().lower()  # on other text, `lower` takes 12 bytes a letter
     for hints, pattern, mask in SECRET_SHAPES:
-        if any(hint in lower for hint in hints):
+        after = ASSIGNS if "secret" in hints else ""  # such words are common, and the pattern is slow
+        if any(hint in lower and (not after or re.search(hint + after, lower)) for hint in hints):
             text = re.sub(pattern, mask, text)
     return text
 
@@ -608,12 +624,17 @@ class Posix:
             import ctypes
 
             self.libc = ctypes.CDLL(None)
+            with suppress(AttributeError):
+                self.libc.mallopt(-8, 1)  # M_ARENA_MAX: or each of our short-lived threads may leave a heap behind
             # Process 1, and a shell that exec'ed us, have children that are not ours.
             if self.name == "linux" and os.getpid() != 1 and not self._reap_orphans():
                 self.adopting = self.libc.prctl(36, 1, 0, 0, 0) == 0  # PR_SET_CHILD_SUBREAPER
         self.reaping = self.adopting or os.getpid() == 1
 
     def release_memory(self) -> None:
+        import gc
+
+        gc.collect()
         with suppress(AttributeError):  # only glibc holds on to freed memory, and only it has this call
             self.libc.malloc_trim(0)
 
@@ -1511,10 +1532,8 @@ def deadline_on(sock: socket.socket, seconds: float) -> Iterator[None]:
 
 
 @contextmanager
-def http_request(
-    method: str, url: str, timeout: float, headers: Mapping[str, str] | None = None, body: bytes | None = None
-) -> Iterator[http.client.HTTPResponse]:
-    """One request, within `timeout` in all. It follows no redirect, so no header travels to another host."""
+def http_get(url: str, timeout: float) -> Iterator[http.client.HTTPResponse]:
+    """One request, within `timeout` in all."""
     import http.client
 
     address = Address.of(url)
@@ -1524,7 +1543,7 @@ def http_request(
     connection.sock.settimeout(timeout)
     try:
         with deadline_on(connection.sock, timeout):
-            connection.request(method, address.target, body, {"User-Agent": USER_AGENT, **(headers or {})})
+            connection.request("GET", address.target, headers={"User-Agent": USER_AGENT})
             with connection.getresponse() as response:
                 yield response
     except (OSError, ValueError, http.client.HTTPException) as error:
@@ -1538,7 +1557,7 @@ def download(url: str, timeout: float) -> bytes:
     from urllib.parse import urljoin
 
     for _ in range(6):
-        with http_request("GET", url, timeout) as response:
+        with http_get(url, timeout) as response:
             if response.status in (301, 302, 303, 307, 308):
                 target = urljoin(url, response.headers.get("Location", ""))
                 if Address.of(url).secure and not Address.of(target).secure:
@@ -1925,17 +1944,23 @@ def websocket_library() -> Any:
             return None
 
         def exec_module(self, module: Any) -> None:
-            file = (module.__name__.partition(".")[2] or "__init__") + ".py"
-            exec(compile(sources.pop(file), f"<websocket-client {file}>", "exec"), module.__dict__)
+            name = module.__name__.partition(".")[2]
+            if name == "_logging":  # silenced, as it would log the address with the key in it
+                calls = ("debug", "dump", "error", "trace", "isEnabledForError", "isEnabledForTrace")
+                vars(module).update(dict.fromkeys(calls, lambda *_: False))
+            elif name:  # the package's own file only loads an event loop that we do not use
+                exec(compile(sources.pop(f"{name}.py"), f"<websocket-client {name}>", "exec", optimize=2), vars(module))
 
     importer: Any = Importer()
     blocked: Any = None
     sys.modules.update(wsaccel=blocked, python_socks=blocked)  # or it would use installed copies of these
     sys.meta_path.insert(0, importer)
     try:
-        return importlib.import_module(package)
+        importlib.import_module(f"{package}._core")
+        return sys.modules[package]
     finally:
         sys.meta_path.remove(importer)
+        sources.clear()
 
 
 # ==== 14. WebSocket ====
@@ -1960,10 +1985,10 @@ class WebSocket:
 
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
         library, address = websocket_library(), Address.of(url)
-        self.errors = (OSError, ValueError, LookupError, library.WebSocketException)
-        self.timeout_error = library.WebSocketTimeoutException
+        self.errors = (OSError, ValueError, LookupError, library._exceptions.WebSocketException)
+        self.timeout_error = library._exceptions.WebSocketTimeoutException
         self.sock = dial(address, NETWORK_TIMEOUT_S)
-        self.ws = library.WebSocket(skip_utf8_validation=True)
+        self.ws = library._core.WebSocket(skip_utf8_validation=True)
         self.ws.send_close = lambda *_: None  # the automatic reply can raise, and the close code is lost
         self.read_exactly, self.ws.frame_buffer.recv_strict = self.ws.frame_buffer.recv_strict, self._read
         self.cut = False
@@ -1972,7 +1997,7 @@ class WebSocket:
         try:
             with deadline_on(self.sock, NETWORK_TIMEOUT_S):
                 self.ws.connect("ws" + url[4:], socket=self.sock, redirect_limit=0, **options)
-        except library.WebSocketBadStatusException as error:
+        except library._exceptions.WebSocketBadStatusException as error:
             raise Rejected(error.status_code, error.resp_headers or {}, error.resp_body or b"") from None
         except self.errors as error:
             raise CwError(f"{address.host} gave no WebSocket handshake: {error}") from None
@@ -2050,6 +2075,8 @@ GIT_CONTENTION = (
     r"\.lock'?: File exists|cannot lock ref|unable to update local ref|incorrect old value"
     r"|bad object (?:refs|worktrees)/|failed to read \S*worktrees|shallow file has changed"
 )
+# For commands that would read a large index, and have no use for it.
+NO_INDEX = {"GIT_INDEX_FILE": os.path.join(os.path.dirname(os.path.abspath(__file__)), "no-such-index")}
 GIT_LOGIN_TROUBLE = r"(?i)authenticat|permission denied|could not read (?:user|pass)|host key|error: 40[13]"
 
 
@@ -2109,7 +2136,9 @@ class Git:
         return old == new or self.run("merge-base", "--is-ancestor", old, new).code == 0
 
     def changed_paths(self, old: str, new: str, *options: str) -> list[str]:
-        return [] if old == new else self.paths("diff-tree", "-r", "-z", "--name-only", *options, old, new)
+        return (
+            [] if old == new else self.paths("diff-tree", "-r", "-z", "--name-only", *options, old, new, env=NO_INDEX)
+        )
 
     def config(self) -> dict[str, str]:
         entries = self.paths("config", "--list", "-z", hooks=True)
@@ -2951,9 +2980,14 @@ class Worktree:
         """With its mtime, by which git knows that an edit in the same second could be hiding."""
         admin = self.admin
         when, staged = (admin / source).stat().st_mtime_ns, admin / "cw-staged"
-        staged.write_bytes((admin / source).read_bytes())
-        os.utime(staged, ns=(when, when))
+        staged.unlink(missing_ok=True)
+        try:
+            os.link(admin / source, staged)  # as good as a copy: git replaces an index and never edits it
+        except OSError:
+            staged.write_bytes((admin / source).read_bytes())
+            os.utime(staged, ns=(when, when))
         os.replace(staged, admin / target)
+        staged.unlink(missing_ok=True)
 
     def check_out(self, commit: str, branch: str = "", keep_setup: bool = False) -> None:
         """Go to a commit, detached or on a new local branch. Raises Sick if that cannot be done here."""
@@ -2977,10 +3011,12 @@ class Worktree:
 
     def _recycle(self, commit: str, branch: str) -> None:
         old = as_text(self.record.get("commit"))
-        self.rules = self._checkout_rules() if old else ""
-        if not old or self.rules != self.record.get("rules"):
+        if not old:
+            raise GitError("there is no worktree to recycle")
+        self.rules, moved = in_parallel([self._checkout_rules, partial(self.moved, old, commit)])
+        if self.rules != self.record.get("rules"):
             raise GitError("the rules of checkout have changed")
-        if any(path.rpartition("/")[2] in (".gitattributes", ".gitmodules") for path in self.moved(old, commit)):
+        if any(path.rpartition("/")[2] in (".gitattributes", ".gitmodules") for path in moved):
             raise GitError("the attributes have changed")
         self._switch(commit, branch)
 
@@ -2998,10 +3034,11 @@ class Worktree:
         self._switch(commit, branch)
 
     def _switch(self, commit: str, branch: str) -> None:
-        self.git("-c", "checkout.workers=0", "checkout", "--quiet", "--force", "--detach", commit, "--")
-        # Where git cannot make the branch, the work goes on detached.
-        if branch and not self.git.run("checkout", "--quiet", "--no-track", "-b", branch).code:
+        checkout = ("-c", "checkout.workers=0", "checkout", "--quiet", "--force")
+        if branch and not self.git.run(*checkout, "--no-track", "-b", branch, commit, "--").code:
             self.borrowed[f"refs/heads/{branch}"] = commit
+        else:  # where git cannot make the branch, the work goes on detached
+            self.git(*checkout, "--detach", commit, "--")
 
     def sweep_idle(self) -> None:
         """Files may have been dropped in while it lay idle, if only by a file manager."""
@@ -3333,7 +3370,7 @@ def fetch(git: Git, cancel: Cancel, *branches: str, deepen: bool = False) -> Non
     options = ["--quiet", "--prune", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules"]
     options += ["--refmap=", *["--unshallow"] * deepen]  # the clone's own refspecs might move a local branch
     for wait in (*FETCH_WAITS_S, 0):
-        ran = git.run("fetch", *options, "origin", *refspecs, cancel=cancel)
+        ran = git.run("fetch", *options, "origin", *refspecs, cancel=cancel, env=NO_INDEX)
         if not ran.code:
             return
         if "couldn't find remote ref" in ran.err:
@@ -3723,7 +3760,10 @@ def push(tree: Worktree, commit: str, branch: str, cancel: Cancel) -> Ran:
     options, origin = ["--no-follow-tags", "--recurse-submodules=no"], tree.clone.origin
     relative = origin.startswith(".") and "remote.origin.pushurl" not in tree.config  # to the clone, not to here
     where = ["-c", f"remote.origin.pushurl={tree.clone.path / origin}"] if relative else []
-    ran = git.run(*where, "push", *options, "origin", f"{commit}:refs/heads/{branch}", hooks=True, cancel=cancel)
+    env = NO_INDEX if tree.config and not tree.has_hooks() else {}
+    ran = git.run(
+        *where, "push", *options, "origin", f"{commit}:refs/heads/{branch}", hooks=True, cancel=cancel, env=env
+    )
     return ran._replace(err=f"{redact(ran.text)}\n{ran.err}".strip())  # a pre-push hook prints to stdout
 
 
@@ -3879,10 +3919,12 @@ class Transcript:
         data = encode(text + "\n")
         with suppress(OSError), open_private(self.path, "a+b") as file:
             if file.tell() + len(data) > TASK_LOG_LIMIT:  # in place, so that `tail -f` keeps following
-                file.seek(max(0, file.tell() - TASK_LOG_LIMIT // 4))
-                newest = (file.read() + data)[-TASK_LOG_LIMIT // 4 :].partition(b"\n")[2]
+                room = TASK_LOG_LIMIT // 4
+                file.seek(max(0, file.tell() - max(0, room - len(data))))
+                file.readline()
+                newest, data = file.read(), data if len(data) <= room else data[-room:].partition(b"\n")[2]
                 file.truncate(0)
-                data = b"[older output was dropped at the size limit]\n" + newest
+                file.writelines([b"[older output was dropped at the size limit]\n", newest])
             file.write(data)
 
     def relative(self, text: str) -> str:
@@ -6552,17 +6594,19 @@ class Link:
 
 # ==== 52. MCP relay ====
 
-MCP_HEADERS = r"(?i)accept|content-type|last-event-id|mcp-[\w-]+|retry-after"
-MCP_TIMEOUT_S = 3600.0
+MCP_HEADERS = r"(?i)(?:accept|content-(?:type|length)|transfer-encoding|last-event-id|mcp-[\w-]+):[ -~]*"
 
 
 class McpRelay:
-    """Lets an engine call the hub's tools without ever holding the hub key: we add the key on the way."""
+    """Lets an engine call the hub's tools without ever holding the hub key: we add the key on the way.
+
+    It rewrites the head of a connection's one request. All else is passed on as bytes, both ways.
+    """
 
     def __init__(self, hub: str, key: str) -> None:
         import socket
 
-        self.url, self.key, self.token = f"{hub}/mcp", key, ""
+        self.address, self.key, self.token = Address.of(f"{hub}/mcp"), key, ""
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.slots = threading.Semaphore(32)
         in_thread(self._accept)
@@ -6580,61 +6624,58 @@ class McpRelay:
                 self.slots.release()
                 time.sleep(0.1)
 
-    def _serve(self, connection: socket.socket) -> None:
+    def _serve(self, engine: socket.socket) -> None:
         try:
-            with connection, suppress(OSError, ValueError):
-                connection.settimeout(NETWORK_TIMEOUT_S)
-                self._handler()(connection, ("127.0.0.1", 0), self)
+            with engine, suppress(OSError):
+                engine.settimeout(NETWORK_TIMEOUT_S)
+                refusal = self._forward(engine)
+                engine.sendall(encode(f"HTTP/1.1 {refusal}\r\nContent-Length: 0\r\n\r\n" if refusal else ""))
         finally:
             self.slots.release()
 
-    @staticmethod
-    @lru_cache(maxsize=1)
-    def _handler() -> Any:
-        from http.server import BaseHTTPRequestHandler
-
-        class Handler(BaseHTTPRequestHandler):
-            def do_POST(self) -> None:
-                relay: Any = self.server
-                relay.forward(self)
-
-            do_DELETE = do_POST
-
-            def do_GET(self) -> None:
-                self.send_error(405)  # MCP's optional event stream would hold a thread long after its engine
-
-            def log_message(self, format: str, *args: Any) -> None:
-                return
-
-        return Handler
-
-    def forward(self, request: Any) -> None:
+    def _forward(self, engine: socket.socket) -> str:
+        """Returns the status with which to refuse, if the request does not reach the hub."""
         import hmac
 
-        token, size = self.token, int(request.headers.get("Content-Length", 0))
-        given = encode(request.headers.get("Authorization", ""))
-        if not token or not hmac.compare_digest(given, encode(f"Bearer {token}")) or request.path != "/mcp":
-            return request.send_error(403)  # type: ignore[no-any-return]
-        if "Transfer-Encoding" in request.headers or not 0 <= size <= FRAME_LIMIT:
-            return request.send_error(413)  # type: ignore[no-any-return]
-        headers = {name: value for name, value in request.headers.items() if re.fullmatch(MCP_HEADERS, name)}
-        headers["Authorization"] = f"Bearer {self.key}"
-        answered = False
+        data, token, address = b"", self.token, self.address
+        while b"\r\n\r\n" not in data and len(data) < 64 * KIB and (chunk := engine.recv(16 * KIB)):
+            data += chunk
+        head, _, body = data.partition(b"\r\n\r\n")
+        start, *headers = decode(head).split("\r\n")
+        method = re.fullmatch(r"(GET|POST|DELETE) /mcp HTTP/1\.1", start)
+        given = "".join(line.split()[-1] for line in headers if line.lower().startswith("authorization:"))
+        if not (method and token and hmac.compare_digest(encode(given), encode(token))):
+            return "403 Forbidden"
+        host = f"[{address.host}]" if ":" in address.host else address.host
+        lines = [
+            f"{method[1]} {address.target} HTTP/1.1",
+            f"Host: {host}" + f":{address.port}" * (address.port not in (80, 443)),
+        ]
+        lines += [f"Authorization: Bearer {self.key}", f"User-Agent: {USER_AGENT}", "Connection: close"]
+        lines += [line for line in headers if re.fullmatch(MCP_HEADERS, line)]
         try:
-            with http_request(
-                request.command, self.url, MCP_TIMEOUT_S, headers, request.rfile.read(size) or None
-            ) as answer:
-                answered = True
-                request.send_response(answer.status)
-                for name, value in answer.getheaders():
-                    if re.fullmatch(MCP_HEADERS, name):
-                        request.send_header(name, value)
-                request.end_headers()
-                while self.token == token and (chunk := answer.read1(64 * KIB)):
-                    request.wfile.write(chunk)
+            hub = dial(address, NETWORK_TIMEOUT_S)
         except CwError:
-            if not answered:
-                request.send_error(502)
+            return "502 Bad Gateway"
+        with hub:
+            hub.sendall(encode("\r\n".join([*lines, "", ""])) + body)
+            self._splice(engine, hub, token)
+        return ""
+
+    def _splice(self, engine: socket.socket, hub: socket.socket, token: str) -> None:
+        import select
+        import ssl
+
+        hub.setblocking(False)  # what is readable under TLS may be no data at all
+        while self.token == token:
+            buffered = [hub] if getattr(hub, "pending", int)() else []
+            for source in buffered or select.select([engine, hub], [], [], 5)[0]:
+                with suppress(ssl.SSLWantReadError):
+                    if not (chunk := source.recv(64 * KIB)):
+                        return
+                    hub.settimeout(NETWORK_TIMEOUT_S)
+                    (engine if source is hub else hub).sendall(chunk)
+                    hub.setblocking(False)
 
 
 # ==== 53. Readiness ====
@@ -7088,9 +7129,9 @@ class Worker(Observer, LinkHandler):
         self.heard_at = time.time()
         attempt = self.attempt = Attempt(self.ahead, task, options, self)
         self.progress = Progress(self.link, attempt)
+        in_thread(lambda: self.post(partial(self._ended, attempt, attempt.run())))  # its fetch need not wait
         self._save(activeTaskId=task.id, task={**about, "engine": engine, "step": "workspace", "since": time.time()})
         self.link.send({"type": "task.accept", "taskId": task.id})
-        in_thread(lambda: self.post(partial(self._ended, attempt, attempt.run())))
         taken = "resumed" if task.resumed else "accepted"
         self.log.info(f"task {task.id}: {taken} {task.label}, attempt {task.attempt}: {task.title}")
 
@@ -9283,4 +9324,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    os._exit(main())  # all output is flushed; a reader thread that is still running must not meet a dying interpreter

@@ -169,3 +169,12 @@ def test_no_proxy_for_all_stays_so(world, hub):
     world.start(hub, env={"NO_PROXY": "*"})
     task = hub.wait_state(hub.add("Show", 'SH echo "$NO_PROXY" > seen'), "review")
     assert world.files(task.branch)["seen"] == "*\n"
+
+
+def test_the_hubs_tools_are_relayed_over_tls(world):
+    cert, key = world.certificate()
+    with Hub(tls=(cert, key)) as hub:
+        hub.mcp = world.engine("claude").url
+        world.start(hub, env={"SSL_CERT_FILE": cert})
+        task = hub.wait_state(hub.add("Call", "STUB mcp cortex-hub\nSTUB write a b"), "review", timeout=90)
+        assert "← pong" in (world.agent_dir() / "tasks" / f"{task.id}.log").read_text()

@@ -61,7 +61,7 @@ def test_the_relay_serves_only_the_running_tasks_token(world, hub, agent):
         for token in "$CORTEX_MCP_TOKEN" "$(cat "$HOME/old" 2>/dev/null)"; do {call}; done > codes; curl -s -o /dev/null -w '%{{http_code}} ' "$url" >> codes
         echo "$CORTEX_MCP_TOKEN" > "$HOME/old" """)
     for _ in range(2):
-        assert world.files(hub.wait_state(hub.add("Call"), "review").branch)["codes"] == "200 403 405 "
+        assert world.files(hub.wait_state(hub.add("Call"), "review").branch)["codes"] == "200 403 403 "
 
 
 @pytest.mark.parametrize(

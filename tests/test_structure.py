@@ -54,7 +54,7 @@ def test_a_section_uses_only_those_above_it():
 
 def test_nothing_is_defined_and_never_used():
     functions = [node.name for node in ast.walk(TREE) if isinstance(node, ast.FunctionDef)]
-    called_by_python = {"find_spec", "create_module", "exec_module", "log_message", "do_GET"}
+    called_by_python = {"find_spec", "create_module", "exec_module"}
     names = {*dict(top_level_names()), *functions} - called_by_python
     used = {node.id for node in ast.walk(TREE) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     used |= {node.attr for node in ast.walk(TREE) if isinstance(node, ast.Attribute)}
