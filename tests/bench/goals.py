@@ -68,7 +68,9 @@ def write_events(path, size):
         ("assistant", {"type": "tool_use", "id": "t", "name": "Read", "input": {"file_path": "src/app.js"}}),
         ("user", {"type": "tool_result", "tool_use_id": "t", "content": "const value = compute(key);\n" * 80}),
     ]
-    turn = "".join(json.dumps({"type": kind, "message": {"content": [block]}, **common}) + "\n" for kind, block in blocks)
+    turn = "".join(
+        json.dumps({"type": kind, "message": {"content": [block]}, **common}) + "\n" for kind, block in blocks
+    )
     path.write_text(turn * (size // len(turn)))
 
 

@@ -65,12 +65,16 @@ class Bench(ExitStack):
         world.env.update(npm_config_prefer_offline="true", npm_config_update_notifier="false", UV_NATIVE_TLS="1")
         world.use(*tools)
         write_files(world.repo, files)
-        self.sh(f"{prepare} && git add -Af . ':!node_modules' ':!.venv' && git -c gc.auto=0 commit -qm Project && git gc -q && git push -q")
+        self.sh(
+            f"{prepare} && git add -Af . ':!node_modules' ':!.venv' && git -c gc.auto=0 commit -qm Project && git gc -q && git push -q"
+        )
         self.sh(f"git -C {world.origin} gc -q; git clone -q {world.origin} {world.root}/plain")
         pair = world.certificate() if tls else None
         if pair:  # beside the system's authorities, as on a real machine
             world.env["SSL_CERT_FILE"] = str(world.root / "bundle.pem")
-            Path(world.env["SSL_CERT_FILE"]).write_text(Path("/etc/ssl/certs/ca-certificates.crt").read_text() + pair[0].read_text())
+            Path(world.env["SSL_CERT_FILE"]).write_text(
+                Path("/etc/ssl/certs/ca-certificates.crt").read_text() + pair[0].read_text()
+            )
         self.hub, self.numbers = self.enter_context(Hub(tls=pair)), itertools.count()
         world.script("claude", INSTANT_ENGINE)
         world.cw("install")

@@ -16,7 +16,10 @@ def rows():
             times += map(bench.finish, tasks)
             bench.hub.tasks.clear()
             # As a forge does once they are merged. Otherwise the origin's growth is what is measured.
-            bench.sh("git for-each-ref --format='delete %(refname)' refs/heads/cx | git update-ref --stdin", bench.world.origin)
+            bench.sh(
+                "git for-each-ref --format='delete %(refname)' refs/heads/cx | git update-ref --stdin",
+                bench.world.origin,
+            )
             bench.move_base()
             if done in (100, 500, 1000, 1500, 2000):
                 bench.settle()

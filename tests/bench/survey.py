@@ -62,7 +62,9 @@ def move_origin_away(bench):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = [f"--port={port}", "--listen=127.0.0.1", "--export-all", "--enable=receive-pack"]
-    daemon = subprocess.Popen([f"{world.git('--exec-path')}/git-daemon", *options, f"--base-path={world.origin.parent}"])
+    daemon = subprocess.Popen(
+        [f"{world.git('--exec-path')}/git-daemon", *options, f"--base-path={world.origin.parent}"]
+    )
     bench.callback(daemon.kill)
     url = f"git://127.0.0.1:{delay(port, 0.05)}/app.git"
     for clone in (world.repo, world.root / "plain"):
@@ -75,8 +77,13 @@ def tasks():
     for count in (300, 3_000, 30_000):
         with Bench(source_tree(count)) as bench:
             yield from both_ways(f"{count:,} files", bench)
-            yield compared(f"{count:,} files: review round", *side_by_side(partial(review_round, bench), bench.plain, 3))
-            yield compared(f"{count:,} files: with a test command", *side_by_side(partial(bench.task, testCommand=":"), bench.plain, 3))
+            yield compared(
+                f"{count:,} files: review round", *side_by_side(partial(review_round, bench), bench.plain, 3)
+            )
+            yield compared(
+                f"{count:,} files: with a test command",
+                *side_by_side(partial(bench.task, testCommand=":"), bench.plain, 3),
+            )
             yield (f"{count:,} files: the agent's peak memory", f"{status_mib(bench.pid, 'VmHWM'):.0f} MiB", "", "")
     with Bench(source_tree(300)) as bench:
         refs = "seq 5000 | sed 's,.*,create refs/heads/old/& main,' | git update-ref --stdin; git pack-refs --all"
@@ -89,7 +96,9 @@ def tasks():
 
 
 def installs():
-    python = '[project]\nname = "app"\nversion = "1"\nrequires-python = ">=3.9"\ndependencies = ["flask", "rich", "httpx"]\n'
+    python = (
+        '[project]\nname = "app"\nversion = "1"\nrequires-python = ">=3.9"\ndependencies = ["flask", "rich", "httpx"]\n'
+    )
     yield HEADING
     for tool, files, lock, setup in (
         ("npm", NODE_FILES, "npm install", "npm ci"),
@@ -107,7 +116,10 @@ def linux():
         package = "$(apt-cache depends linux-source | sed -n 's/.*Depends: //p')"
         subprocess.run(f"apt-get download {package} && dpkg -x *.deb . && rm *.deb", shell=True, cwd=folder, check=True)
     yield HEADING
-    with Bench({}, prepare=f"/usr/bin/xz -dc {folder}/usr/src/linux-source-*.tar.xz | tar x --strip-components=1; rm .gitignore") as bench:
+    with Bench(
+        {},
+        prepare=f"/usr/bin/xz -dc {folder}/usr/src/linux-source-*.tar.xz | tar x --strip-components=1; rm .gitignore",
+    ) as bench:
         yield from both_ways(f"Linux source, {len(bench.world.git('ls-files').splitlines()):,} files", bench, 3)
         yield ("The agent's peak memory", f"{status_mib(bench.pid, 'VmHWM'):.0f} MiB", "", "")
 

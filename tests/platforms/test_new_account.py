@@ -62,6 +62,13 @@ def test_a_new_terminal_finds_cw(world, shell):
 
 
 def test_shellcheck():
-    scripts = ["run-agent.sh", ".ci/run", "tests/run", "tests/bench/run", "tests/support/install-tools", "tests/platforms/install-tools"]
+    scripts = [
+        "run-agent.sh",
+        ".ci/run",
+        "tests/run",
+        "tests/bench/run",
+        "tests/support/install-tools",
+        "tests/platforms/install-tools",
+    ]
     done = subprocess.run([program("shellcheck"), *scripts], cwd=PROJECT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
