@@ -2077,7 +2077,9 @@ GIT_CONTENTION = (
 )
 # For commands that would read a large index, and have no use for it.
 NO_INDEX = {"GIT_INDEX_FILE": os.path.join(os.path.dirname(os.path.abspath(__file__)), "no-such-index")}
-GIT_LOGIN_TROUBLE = r"(?i)authenticat|permission denied|could not read (?:user|pass)|host key|error: 40[13]"
+GIT_LOGIN_TROUBLE = (
+    r"(?i:authenticat|permission (?:\S+ \S+ )?denied|could not read (?:user|pass)|host key|error: 40[13])"
+)
 
 
 class GitError(CwError):
@@ -3767,6 +3769,22 @@ def push(tree: Worktree, commit: str, branch: str, cancel: Cancel) -> Ran:
     return ran._replace(err=f"{redact(ran.text)}\n{ran.err}".strip())  # a pre-push hook prints to stdout
 
 
+def push_error(branch: str, why: str) -> CwError:
+    """A refusal of this commit is the task's fault. A refusal of this machine, or no answer, is not."""
+    if re.search(
+        r"(?m)^no answer within|^fatal: (?:Could not read|could not read|Authentication|unable to access)", why
+    ):
+        return Sick(f"cannot push {branch}: {why}", origin_fix(why).replace("git fetch", "git push"))
+    return CwError(f"cannot push {branch}: {why}")
+
+
+def check_push(git: Git, commit: str, cancel: Cancel | None = None, timeout: float = 0) -> None:
+    """Raises Sick if this machine may not push. Nothing is sent."""
+    trial = f"{commit}:refs/heads/cx-trial-{os.urandom(3).hex()}"
+    if (ran := git.run("push", "--dry-run", "origin", trial, cancel=cancel, timeout=timeout)).code:
+        raise Sick(f"cannot push to origin: {one_line(ran.why, 300)}", "give this machine's git account write access")
+
+
 def push_kept(tree: Worktree, kept: Kept, cancel: Cancel) -> Kept:
     """Put work on a cx-kept/ branch, as its task's branch may be someone else's by now. It stays if that fails."""
     for name in (kept.name, f"{kept.name}-{kept.commit[:8]}"):
@@ -4064,11 +4082,11 @@ class Ahead:
         self.refresh = ""  # the command that brings that install up to date
         self.in_setup = False
 
-    def begin(self, base: str, done: Callable[[Exception | None], None]) -> None:
+    def begin(self, base: str, was_sick: bool, done: Callable[[Exception | None], None]) -> None:
         def work(cancel: Cancel) -> None:
             error = None
             try:
-                self._prepare(base, cancel)
+                self._prepare(base, was_sick, cancel)
             except Exception as failure:
                 error = failure
             if self.in_setup and isinstance(error, Cancelled):
@@ -4083,7 +4101,7 @@ class Ahead:
     def running(self) -> bool:
         return bool(self.thread and self.thread.is_alive())
 
-    def _prepare(self, base: str, cancel: Cancel) -> None:
+    def _prepare(self, base: str, was_sick: bool, cancel: Cancel) -> None:
         tree = self.tree
         if not self.tip:
             tree.release()
@@ -4092,6 +4110,8 @@ class Ahead:
         base = base or tree.clone.default_branch(cancel)
         fetch(tree.remote_git, cancel, base)
         tip = tree.remote_git("rev-parse", f"refs/remotes/origin/{base}")
+        if was_sick:
+            check_push(tree.remote_git, tip, cancel)
         if tip == self.tip and tree.path.exists():
             # On a task's path git's upkeep is off. Here it costs nothing, and must not prune worktrees.
             upkeep = (
@@ -5348,8 +5368,7 @@ class Delivery:
                 if ran.code == TIMED_OUT or not re.search(rf"(?i)hung up|unable to access|{NETWORK_TROUBLE}", why):
                     break
                 self.cancel.sleep(2**round_number)
-        fix = origin_fix(why) if re.search(GIT_LOGIN_TROUBLE + "|^no answer", why) else ""
-        raise CwError(f"cannot push {tips.branch}: {why}", fix.replace("git fetch", "git push"))
+        raise push_error(tips.branch, why)
 
     def _take_in(self, tips: Tips, commit: str) -> str:
         self.tree.git("reset", "--quiet", "--hard", commit)
@@ -5601,8 +5620,6 @@ class Attempt:
         finally:
             if dialogue.words != earlier_words:  # those of a repair round tell of the repair alone
                 outcome.summary = shorten(f"{outcome.summary}\n\n{dialogue.words}".strip(), 8000)
-        if not self.tree.path.exists():
-            raise Sick("the worktree was deleted while the engine ran")
         change.end_turn()
         self._journal()
         if keys := self.tree.changed_config():
@@ -5692,6 +5709,8 @@ class Attempt:
         outcome = self.outcome
         if isinstance(error, EngineEnded) and error.verdict.kind == "failed" and self.cancel.reason:
             error = Cancelled(self.cancel.reason)
+        elif self.opened and not self.tree.path.exists():
+            error = Sick("the worktree was deleted during the task")
         try:
             check_disk(self.tree.folder.path, self.tree.clone.common)
         except (Sick, OSError) as full:  # then that is why setup, the engine or the tests failed
@@ -6871,7 +6890,8 @@ class Upkeep:
     def look_if_due(self) -> None:
         if time.monotonic() >= self.look_at and not self.recovery_due and not self.ahead.running:
             self.look_at = math.inf
-            self.ahead.begin(self.store.state["base"] or "", lambda error: self.post(partial(self._looked, error)))
+            base = self.store.state["base"] or ""
+            self.ahead.begin(base, bool(self.sick), lambda error: self.post(partial(self._looked, error)))
 
     def _looked(self, error: Exception | None) -> None:
         if isinstance(error, Cancelled):
@@ -6881,6 +6901,7 @@ class Upkeep:
         else:
             if error:
                 self.log.info(f"nothing was set up ahead: {explain(error)}")
+            self.pushing_due = self.pushing_due or bool(self.sick and self.store.state.get("kept"))
             self.sick, self.sick_wait, self.look_at = "", SICK_RETRY_S, time.monotonic() + LOOK_EVERY_S
             SYSTEM.release_memory()
 
@@ -8817,13 +8838,12 @@ def doctor_origin(settings: Settings) -> Iterator[Finding]:
     def origin() -> str:
         clone = Clone(Path(settings.repo))
         clone.need_origin()
+        if (ran := clone.git.run("ls-remote", "origin", "HEAD", timeout=2 * NETWORK_TIMEOUT_S)).code:
+            raise CwError(
+                f"cannot read {strip_credentials(clone.origin)}: {one_line(ran.why, 300)}", origin_fix(ran.why)
+            )
         commit = clone.git.resolve("HEAD") or clone.git.resolve("refs/remotes/origin/HEAD")
-        trial = ("push", "--dry-run", "origin", f"{commit}:refs/heads/cx-doctor-{os.urandom(3).hex()}")
-        for doing, command in (("read", ("ls-remote", "origin", "HEAD")), ("push to", trial)):
-            ran = clone.git.run(*command, timeout=2 * NETWORK_TIMEOUT_S)
-            if ran.code:
-                fix = origin_fix(ran.why) if doing == "read" else "give this machine's git account write access"
-                raise CwError(f"cannot {doing} {strip_credentials(clone.origin)}: {one_line(ran.why, 300)}", fix)
+        check_push(clone.git, commit, timeout=2 * NETWORK_TIMEOUT_S)
         return f"{strip_credentials(clone.origin)} can be read and pushed to"
 
     def project() -> str:

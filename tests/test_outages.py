@@ -378,3 +378,13 @@ def test_a_second_drop_does_not_send_work_that_was_taken_away_to_the_tasks_branc
     hub.drop()
     until(lambda: len(world.branches()) > 1)
     assert world.branches() == ["cx-kept/T1-1", "main"]
+
+
+def test_a_machine_that_may_not_push_leaves_the_rotation_and_keeps_the_work(world, hub, quick):
+    world.git("config", "remote.origin.receivepack", 'test -e "$HOME/allowed" && git-receive-pack')
+    task = hub.add("Greet", f"{ONLY_FIRST}\n{EDIT}")
+    assert hub.wait_outcome(task)["reason"] == "busy"
+    until(lambda: "write access" in world.cw("ls").out)
+    assert (task.attempt, world.status()["kept"][0]["kind"]) == (1, "unpushed")
+    (world.home / "allowed").touch()
+    assert hub.wait_state(task, "review").failures == 0 and "hello.txt" in world.files(task.branch)

@@ -148,4 +148,5 @@ def commands():
                 (other / name).write_text(json.dumps(json.loads((folder / name).read_text())))
         for line, before, after in zip([*lines, "stop a", "restart a (stopped)"], small, measure()):
             yield (f"`cw {line}`", ms(before), ms(after))
-        yield ("A retry, which looks its task up in the history", "", ms(review_round(bench.start("b"))))
+        bench.pid = bench.world.state()["pid"]
+        yield ("A review round, which looks its task up in the history", "", ms(review_round(bench)))
