@@ -446,9 +446,15 @@ def is_real_folder(info: os.stat_result) -> bool:
     return stat.S_ISDIR(info.st_mode) and not getattr(info, "st_reparse_tag", 0) & 0x20000000
 
 
+def long_path(path: Path | str) -> str:
+    """The spelling with which Windows allows more than 260 characters, as node_modules needs."""
+    full = os.path.abspath(path)
+    return f"\\\\?\\{full}" if full[1:3] == ":\\" else full
+
+
 def remove_tree(path: Path | str) -> None:
     """Delete a file or a folder, read-only ones too. A link goes; what it points to stays."""
-    pending, folders = [os.fspath(path)], []
+    pending, folders = [long_path(path)], []
     while pending:
         current = pending.pop()
         with suppress(FileNotFoundError):
@@ -2958,7 +2964,7 @@ class Worktree:
             raise GitError("the worktree is in doubt")
         file_mode, folder_mode = self._modes()
         usual = {stat.S_IFREG | file_mode, stat.S_IFREG | folder_mode & 0o777}
-        folders, pointer = [str(self.path)], str(self.path / ".git")
+        folders, pointer = [long_path(self.path)], long_path(self.path / ".git")
         while folders:
             folder = folders.pop()
             if stat.S_IMODE(os.lstat(folder).st_mode) != folder_mode:
@@ -7354,6 +7360,12 @@ def installed_file() -> Path:
     return worker_home() / FILE_NAME
 
 
+def install_receipt() -> Json:
+    with suppress(ValueError):
+        return as_dict(read_json(worker_home() / "install.json"))
+    return {}
+
+
 def base_python() -> str:
     """This interpreter, outside any virtual environment: that may be deleted tomorrow."""
     python = Path(sys.executable)
@@ -7374,8 +7386,8 @@ def command_for(file: Path) -> list[str]:
 Args = argparse.Namespace
 
 
-def ide_entries(repo: Path, problems: list[str]) -> list[McpEntry]:
-    """The hub entries of the user's own tools, in the order in which they are trusted."""
+def known_hubs(repo: Path, problems: list[str]) -> list[McpEntry]:
+    """The hubs that this machine knows, in the order of trust: the user's own tools, our agents, the install."""
     readers: dict[str, Callable[[], McpEntry | None]] = {
         f"{engine.name}'s config": partial(engine.mcp_entry, repo) for engine in DISCOVERY_ORDER
     }
@@ -7386,6 +7398,11 @@ def ide_entries(repo: Path, problems: list[str]) -> list[McpEntry]:
             entries.append(read())
         except (ValueError, OSError) as error:
             problems.append(f"{name} cannot be read: {error}")
+    for folder in agent_folders():
+        with suppress(CwError):
+            saved = read_settings(folder)
+            entries.append(McpEntry(folder / "start.json", saved.hub, saved.api_key, False) if saved else None)
+    entries.append(McpEntry(worker_home() / "install.json", as_text(install_receipt().get("hub")), "", False))
     return [entry for entry in entries if entry and entry.url]
 
 
@@ -7399,7 +7416,7 @@ def find_hub(args: Args, repo: Path, saved: str = "") -> tuple[str, str]:
     problems: list[str] = []
     sources = [(as_text(args.hub), "--hub"), (saved, "start.json"), (variable, "CORTEX_HUB_URL")]
     if not any(url.strip() for url, _ in sources):
-        sources = [(entry.url, str(entry.file)) for entry in ide_entries(repo, problems)]
+        sources = [(entry.url, str(entry.file)) for entry in known_hubs(repo, problems)]
     for url, source in sources:
         if url.strip():
             Address.of(hub_base(url))
@@ -7411,7 +7428,7 @@ def find_key(given: str, hub: str, repo: Path) -> tuple[str, str]:
     """A key from a config is used only for the hub that it is written beside."""
     problems: list[str] = []
     found = [(given, "--api-key, CORTEX_API_KEY or start.json")] if given else []
-    found = found or [(e.key, str(e.file)) for e in ide_entries(repo, problems) if e.key and hub_base(e.url) == hub]
+    found = found or [(e.key, str(e.file)) for e in known_hubs(repo, problems) if e.key and hub_base(e.url) == hub]
     if not found:
         raise CwError("; ".join([f"no key for {hub}", *problems]), "set CORTEX_API_KEY, or give --api-key KEY")
     SECRETS.add(found[0][0], "the hub key")
@@ -7422,10 +7439,7 @@ def find_key(given: str, hub: str, repo: Path) -> tuple[str, str]:
 
 def withhold_keys(repo: Path, settings: Settings | None) -> None:
     """For a command that needs no hub: learn every hub key of this machine, so that none is passed on."""
-    ide_entries(repo, [])
-    for folder in all_folders():
-        with suppress(CwError):
-            read_settings(folder)
+    known_hubs(repo, [])
     adopt_environment(settings)
 
 
@@ -8677,35 +8691,13 @@ def source_file() -> Path:
     return worker_home() / "source-url"  # plain text, as the install scripts read it too
 
 
-def install_receipt() -> Json:
-    with suppress(ValueError):
-        return as_dict(read_json(worker_home() / "install.json"))
-    return {}
-
-
-def any_hub(args: Args) -> str:
-    """The hub of the flags, the variable or the configs, else that of an agent or of the install."""
-    try:
-        return find_hub(args, repo_path(args))[0]
-    except CwError:
-        if args.hub or os.environ.get("CORTEX_HUB_URL"):
-            raise
-        for folder in agent_folders():
-            with suppress(CwError):
-                if settings := read_settings(folder):
-                    return settings.hub
-        if hub := as_text(install_receipt().get("hub")):
-            return hub
-        raise
-
-
 def fetch_release(args: Args) -> tuple[bytes, str]:
     """The first source that has our file, and its address."""
     chosen = as_text(args.source) or os.environ.get("CORTEX_WORKER_URL", "").strip() or peek(source_file()).strip()
     urls, problems = [chosen] if chosen else [], []
     if not args.source:
         try:
-            urls += [any_hub(args) + route for route in HUB_ROUTES]
+            urls += [find_hub(args, repo_path(args))[0] + route for route in HUB_ROUTES]
         except CwError as error:
             problems.append(error.message)
     for url in urls:
@@ -9077,7 +9069,7 @@ def cmd_uninstall(args: Args) -> int:
 
 
 def cmd_hub_url(args: Args) -> int:
-    say(any_hub(args))
+    say(find_hub(args, repo_path(args))[0])
     return 0
 
 

@@ -50,7 +50,9 @@ def test_the_reference_has_each_commands_flags(name):
 
 
 def test_every_command_line_in_the_manual_parses():
-    lines = [line.partition("#")[0].split() for path in PAGES for line in shell_lines(page(path)) if line.startswith("cw ")]
+    lines = [
+        line.partition("#")[0].split() for path in PAGES for line in shell_lines(page(path)) if line.startswith("cw ")
+    ]
     assert len(lines) > 20
     for words in lines:
         assert cortex_worker.parse_arguments(words[1:]).command == words[1]

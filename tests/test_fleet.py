@@ -75,7 +75,7 @@ def test_an_unknown_agent_is_an_error_that_lists_the_known(world, command):
 def test_with_no_name_the_agent_is_this_repositorys_or_the_only_one(world, hub):
     daemon(world, hub, "a")
     assert "registered as a" in world.cw("logs").out
-    daemon(world, hub, "b")
+    world.cw("start", "b", "-d")  # with the first one's hub and key
     assert "which agent?" in world.cw("logs", code=1).err
     (world.repo / "sub").mkdir()
     world.cw("start", "-d", "--hub", hub.url, "--api-key", hub.key, cwd=world.repo / "sub")

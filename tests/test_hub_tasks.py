@@ -234,3 +234,12 @@ def test_start_needs_an_origin_a_hub_a_key_and_an_engine(world, hub):
     world.git("remote", "remove", "origin")
     assert "no remote named origin" in world.cw("start", "--hub", hub.url, code=1).err
     assert not (world.home / ".cortex").exists()
+
+
+def test_a_hook_that_reformats_does_not_keep_revoked_work_from_the_branch(world, hub, agent):
+    world.hook("pre-commit", "grep -q HELLO hello.txt || { echo HELLO > hello.txt; exit 1; }")
+    task = hub.add("Slow", f"{EDIT}\n{BLOCK}")
+    began(world)
+    hub.cancel(task)
+    until(lambda: task.branch in world.branches())
+    assert world.files(task.branch)["hello.txt"] == "HELLO\n"

@@ -71,6 +71,8 @@ def test_hub_tasks_through_a_cmd_shim_then_stop(world, hub, machine):
     assert hub.wait_outcome(task, timeout=90)["status"] == "completed"
     assert text in world.files(task.branch)["prompt.txt"] and world.log(task.branch)[0] == 'T1: Say "hi" & %OS%'
     assert task.result["summary"].startswith("Xong rồi ✓") and task.result["testOutput"] == "found"
+    deep = "PY os.makedirs(os.path.join('\\\\\\\\?\\\\' + os.getcwd(), *['deep' * 10] * 8))"
+    hub.wait_state(hub.add("Deep", f"{EDIT}\n{deep}"), "review", timeout=90)
     second = hub.wait_state(hub.add("Next", EDIT), "review", timeout=90)
     assert set(world.files(second.branch)) == {"README.md", "hello.txt"}
     assert "connected" in machine.cw("ls") and "completed" in machine.cw("tail", "a")
