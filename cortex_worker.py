@@ -7403,6 +7403,9 @@ def known_hubs(repo: Path, problems: list[str]) -> list[McpEntry]:
             saved = read_settings(folder)
             entries.append(McpEntry(folder / "start.json", saved.hub, saved.api_key, False) if saved else None)
     entries.append(McpEntry(worker_home() / "install.json", as_text(install_receipt().get("hub")), "", False))
+    problems += [
+        f"the {MCP_NAME} entry of {entry.file} has no URL" for entry in entries[:-1] if entry and not entry.url
+    ]
     return [entry for entry in entries if entry and entry.url]
 
 
@@ -7427,8 +7430,13 @@ def find_hub(args: Args, repo: Path, saved: str = "") -> tuple[str, str]:
 def find_key(given: str, hub: str, repo: Path) -> tuple[str, str]:
     """A key from a config is used only for the hub that it is written beside."""
     problems: list[str] = []
-    found = [(given, "--api-key, CORTEX_API_KEY or start.json")] if given else []
-    found = found or [(e.key, str(e.file)) for e in known_hubs(repo, problems) if e.key and hub_base(e.url) == hub]
+    entries = [] if given else [entry for entry in known_hubs(repo, problems) if hub_base(entry.url) == hub]
+    found = (
+        [(given, "--api-key, CORTEX_API_KEY or start.json")]
+        if given
+        else [(e.key, str(e.file)) for e in entries if e.key]
+    )
+    problems += [f"{entry.file} names this hub, but has no usable key" for entry in entries]
     if not found:
         raise CwError("; ".join([f"no key for {hub}", *problems]), "set CORTEX_API_KEY, or give --api-key KEY")
     SECRETS.add(found[0][0], "the hub key")
