@@ -9344,4 +9344,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    os._exit(main())  # all output is flushed; a reader thread that is still running must not meet a dying interpreter
+    # All output is flushed, and a reader thread that is still running must not meet a dying interpreter.
+    os._exit(main())
