@@ -6,22 +6,23 @@
 
 This file is the whole product. Each section does one job and uses only the sections above it.
 
-Ground   1. Errors; 2. Limits; 3. Text; 4. Redaction; 5. Files; 6. Agent folders; 7. Logs
-Machine  8. POSIX; 9. Windows; 10. Cancelling and locks; 11. Processes; 12. Network;
-         13. Embedded websocket-client; 14. WebSocket; 15. Git; 16. Pull requests; 17. Service managers
-Work     18. Tasks and outcomes; 19. History; 20. Project profile; 21. Kinds of project; 22. Worktree;
-         23. Kept work; 24. Snapshots; 25. Starting point; 26. The change; 27. Pushing; 28. Transcript;
-         29. Setup and tests; 30. Setup ahead; 31. MCP entries; 32. Reset times; 33. Engine interface;
-         34. claude; 35. codex; 36. gemini; 37. agy; 38. Engine runs; 39. Prompt; 40. A task's workspace;
-         41. Delivery; 42. Reports; 43. Pipeline; 44. Recovery; 45. Version ranges; 46. Requirements;
-         47. Probes
-Fleet    48. Stored state; 49. Settings; 50. Hub frames; 51. Hub link; 52. MCP relay; 53. Readiness;
-         54. Reporting to the hub; 55. Upkeep; 56. Worker loop
-Person   57. Terminal; 58. This program; 59. Choosing agent, hub and key; 60. cw run;
-         61. Removing an agent; 62. Replacing this file; 63. Being an agent; 64. cw start;
-         65. cw stop and restart; 66. cw ls, status and history; 67. cw logs and tail; 68. cw check;
-         69. cw update; 70. cw doctor; 71. cw service; 72. cw install and uninstall; 73. Command table;
-         74. Main
+Ground   1. Errors; 2. Limits; 3. Text; 4. Redaction; 5. Files; 6. Agent folders; 7. Logs; 8. Threads
+Machine  9. POSIX; 10. Windows; 11. Cancelling and locks; 12. Processes; 13. Network;
+         14. Embedded websocket-client; 15. WebSocket; 16. Git; 17. Pull requests;
+         18. Installing programs; 19. Service managers
+Work     20. Tasks and outcomes; 21. History; 22. Project profile; 23. Kinds of project; 24. Worktree;
+         25. Kept work; 26. Snapshots; 27. Starting point; 28. The change; 29. The search for secrets;
+         30. Pushing; 31. Saving work locally; 32. Transcript; 33. Setup and tests; 34. Setup ahead;
+         35. MCP entries; 36. Reset times; 37. Engine interface; 38. claude; 39. codex; 40. gemini;
+         41. agy; 42. Engine runs; 43. Prompt; 44. A task's workspace; 45. Delivery; 46. Reports;
+         47. Pipeline; 48. Recovery; 49. Version ranges; 50. Requirements; 51. Probes
+Fleet    52. Stored state; 53. Settings; 54. Hub frames; 55. Hub link; 56. MCP relay; 57. Readiness;
+         58. Reporting to the hub; 59. Upkeep; 60. Worker loop
+Person   61. Terminal; 62. This program; 63. Choosing agent, hub and key; 64. cw run;
+         65. Removing an agent; 66. Replacing this file; 67. Being an agent; 68. cw start;
+         69. cw stop and restart; 70. cw ls, status and history; 71. cw logs and tail; 72. cw check;
+         73. cw update; 74. cw doctor; 75. cw service; 76. cw install and uninstall; 77. Command table;
+         78. Main
 
 Modules that only some commands need are imported where they are used: `cw ls` starts twice as fast,
 and an idle agent is several megabytes smaller.
@@ -237,21 +238,23 @@ def parse_json(data: bytes, **options: Any) -> Json:
 
 # ==== 4. Redaction ====
 
-# By its last word: AUTH_ISSUER and CACHE_KEY_PREFIX are no secrets.
+# KEY and AUTH count as the last word only: AUTH_ISSUER and CACHE_KEY_PREFIX are no secrets.
 SECRET_NAME = (
-    r"(?:(?:^|[_.-])(?:KEY|PASS|PAT|PWD|AUTH|CREDENTIALS?|COOKIE)|TOKEN|SECRET|PASSW(?:OR)?D|PASSPHRASE|SSHPASS"
-    r"|(?:API|ACCESS|ACCOUNT|SECRET|PRIVATE|SIGNING)KEY|SECRET_ID|SECRET_KEY_BASE)(?:[_-]?(?:\d+|PROD|DEV|STAGING))?$"
+    r"(?:(?:^|[_.-])(?:KEY|PASS|PAT|PWD|AUTH|CREDENTIALS?|COOKIE)|SSHPASS|(?:API|ACCESS|ACCOUNT|PRIVATE|SIGNING)KEY)"
+    r"(?:[_-]?(?:\d+|PROD|DEV|STAGING))?$|(?:TOKEN|SECRET|SECRETKEY|PASSW(?:OR)?D|PASSPHRASE)(?![A-Z])"
 )
-HARMLESS_NAME = r"^PWD$|^CORTEX_TASK_|^GIT_CONFIG_KEY_|PUBLIC|PUBLISHABLE|CACHE_KEY|GPG_KEY$"
+HARMLESS_NAME = (
+    r"^PWD$|^CORTEX_TASK_|^GIT_CONFIG_KEY_|PUBLIC|PUBLISHABLE|CACHE_KEY|GPG_KEY$"
+    r"|(?:FILE|PATH|DIR|URL|URI|ENDPOINT|NAME|TYPE|HEADER|PREFIX|TTL|EXPIR\w+|LENGTH|ARN|COMMAND|(?<!SECRET)_ID)$"
+)
 HARMLESS_VALUE = (
     r"[A-Z]?[a-z]{1,15}|[A-Z]{1,15}|[\d.]{1,11}"  # a word or a number
-    r"|\$\{.*|\$\(.*|\$[A-Z_]+|%\w+%|<.*>|\{\{.*|[\w.]+[(\[].*|(?:process\.)?env\.\w+"  # a reference to one
+    r"|\$\{.*|\$\(.*|\$[A-Z_]+|%\w+%|<.*>|\{\{.*|(?:process\.)?env\.\w+"  # a reference to one
     r"|(?:~|\.\.?)?(?:/[a-z0-9._-]+)+|[A-Za-z]:\\.*|[\w./-]+\.(?:json|pem|key|p12|txt|ya?ml)|\w+://.*"  # a place
 )
 # Secrets inside a value, whatever its name.
 INNER_SECRETS = r"://[^/\s:@]*:([^/\s]+)@|https?://([^/\s:@]{16,})@|\b[Bb]earer +([\w.~+/=-]{12,})"
 ASSIGNMENT = r"""(?<![\w.-])([\w.-]{1,100})["']?[ \t]*[=:][ \t]*(?:"([^"]{0,9000})"|'([^']{0,9000})'|([^\s"',;]+))"""
-ASSIGNS = r"[\"']? ?[=:]"
 PRIVATE_KEY_START = r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----"
 # Each pattern runs only on text that holds one of its hints: a regular expression is far slower than `in`.
 SECRET_SHAPES: tuple[tuple[tuple[str, ...], str, str], ...] = (
@@ -276,7 +279,7 @@ SECRET_SHAPES: tuple[tuple[tuple[str, ...], str, str], ...] = (
     ),
     (("private key",), rf"({PRIVATE_KEY_START})[A-Za-z0-9+/=\s\\]{{40,}}", r"\1***"),
     (  # in quotes, as NAME=value, or long; with a letter and a digit; and not a call or a path of names
-        ("key", "token", "password", "passwd", "secret"),
+        ("key=", "token=", "password=", "passwd=", "secret="),
         r"(?i)((?:(?:api|secret|access)[_ -]?key|token|passw(?:or)?d|secret)[\"']?"
         r"(?:=(?![\"'])| ?[=:] ?[\"']| ?[=:] ?(?=[\w+/=-]{16})))"
         r"(?=[^\s\"',;&]{0,99}\d)(?=[^\s\"',;&]{0,99}[a-z])(?![\w.]{1,99}\()[^\s\"',;&]{8,}",
@@ -294,7 +297,8 @@ class Secrets:
     def add(self, value: str, name: str) -> None:
         """Output is handled line by line, so each line of a longer secret is a secret too."""
         lines = [line.strip() for line in value.replace("\\n", "\n").splitlines() if not line.startswith("-----")]
-        found = {line: name for line in lines if len(line) >= (8 if len(lines) == 1 else 20)}
+        found = {line: name for line in lines if len(line) >= 20}
+        found.update({value.strip(): name} if len(value.strip()) >= 8 and "\n" not in value.strip() else {})
         # Longest first, or masking a secret that is part of another would leave the other's rest.
         self.names = dict(sorted({**found, **self.names}.items(), key=lambda item: -len(item[0])))
 
@@ -304,9 +308,10 @@ class Secrets:
                 continue
             inner = re.findall(INNER_SECRETS, value) if "@" in value or "earer " in value else []
             values = ["".join(groups) for groups in inner]
-            if re.match(r'\s*\{\s*"|[^=]*=[^=][^;]*;.*=', value):  # JSON, or a connection string
+            is_json = re.match(r'\s*\{\s*"', value)
+            if is_json or re.match(r"[^=]*=[^=][^;]*;.*=", value):  # or a connection string
                 self.learn_file(value)
-            elif re.search(SECRET_NAME, name.upper()) and not re.search(HARMLESS_NAME, name.upper()):
+            if not is_json and re.search(SECRET_NAME, name.upper()) and not re.search(HARMLESS_NAME, name.upper()):
                 values.append(value.strip())
             for secret in values:
                 if not re.fullmatch(HARMLESS_VALUE, secret) and not (os.path.isabs(secret) and os.path.exists(secret)):
@@ -314,12 +319,19 @@ class Secrets:
 
     def learn_file(self, text: str) -> None:
         """The assignments of a settings file, be it .env, YAML, JSON or code."""
-        self.learn((name, "".join(value)) for name, *value in re.findall(ASSIGNMENT, text))
+        found, code = re.findall(ASSIGNMENT, text), r"[a-z_.]+[(\[]"  # such as os.environ.get(
+        self.learn((name, "".join(value)) for name, *value in found if not re.match(code, value[-1]))
         for key in re.findall(rf"{PRIVATE_KEY_START}([^-]+)", text):
             self.add(key, "a private key")
 
 
 SECRETS = Secrets()
+
+
+def has_hint(text: str, hint: str) -> bool:
+    """One that ends in = stands for any assignment to that word."""
+    word = hint.removesuffix("=")
+    return word in text and (word == hint or bool(re.search(rf"{word}[\"']? ?[=:]", text)))
 
 
 def redact(text: str) -> str:
@@ -329,8 +341,7 @@ def redact(text: str) -> str:
         text = text.replace(secret, "***")
     lower = text.encode("ascii", "replace").decode().lower()  # on other text, `lower` takes 12 bytes a letter
     for hints, pattern, mask in SECRET_SHAPES:
-        after = ASSIGNS if "secret" in hints else ""  # such words are common, and the pattern is slow
-        if any(hint in lower and (not after or re.search(hint + after, lower)) for hint in hints):
+        if any(has_hint(lower, hint) for hint in hints):
             text = re.sub(pattern, mask, text)
     return text
 
@@ -345,7 +356,7 @@ def public(text: str) -> str:
 
 
 def one_line(text: str, limit: int) -> str:
-    return shorten(" ".join(redact(text).split()), limit)
+    return shorten(" ".join(redact(text).replace("\nfix: ", "; fix: ").split()), limit)
 
 
 def map_text(value: Any, change: Callable[[str], str]) -> Any:
@@ -551,12 +562,7 @@ class Log:
         self.write("WARN", text)
 
 
-# ==== 8. POSIX ====
-
-# Linux ignores this resource limit, but hands it down. As a mark it survives `env -i` and the servers that
-# write their title over their environment.
-RLIMIT_LOCKS = 10
-END_GRACE_S = 3.0  # between asking a process to end and killing it
+# ==== 8. Threads ====
 
 
 def wait_until(condition: Callable[[], object], timeout: float) -> bool:
@@ -576,6 +582,46 @@ def in_thread(job: Callable[[], object]) -> threading.Thread:
     return thread
 
 
+def in_parallel(jobs: Iterable[Callable[[], Any]]) -> list[Any]:
+    """Run the jobs at once and return their results in order. The first exception is raised here."""
+    results: dict[int, Any] = {}
+
+    def do(index: int, job: Callable[[], Any]) -> None:
+        try:
+            results[index] = job()
+        except Exception as error:
+            results[index] = error
+
+    for thread in [in_thread(partial(do, index, job)) for index, job in enumerate(jobs)]:
+        thread.join()
+    for result in results.values():
+        if isinstance(result, Exception):
+            raise result
+    return [results[index] for index in range(len(results))]
+
+
+def in_background(job: Callable[[], object], done: Callable[[Exception | None], object]) -> threading.Thread:
+    """`done` is called whatever happens, as someone is waiting for it."""
+
+    def work() -> None:
+        try:
+            job()
+        except Exception as error:
+            done(error)
+        else:
+            done(None)
+
+    return in_thread(work)
+
+
+# ==== 9. POSIX ====
+
+# Linux ignores this resource limit, but hands it down. As a mark it survives `env -i` and the servers that
+# write their title over their environment.
+RLIMIT_LOCKS = 10
+END_GRACE_S = 3.0  # between asking a process to end and killing it
+
+
 class ProcessRow(NamedTuple):
     pid: int
     parent: int
@@ -585,7 +631,7 @@ class ProcessRow(NamedTuple):
 
 
 class Posix:
-    """Linux and macOS. Its methods are all that the rest of the file knows of an operating system."""
+    """Linux and macOS. Processes, locks and signals, behind methods that Windows has too."""
 
     name = "darwin" if sys.platform == "darwin" else "linux"
     suffixes: Sequence[str] = ("",)
@@ -730,12 +776,16 @@ class Posix:
     def _find_strays(self, tag: str, mark: int) -> set[ProcessRow]:
         me, my_group = os.getpid(), os.getpgrp()
         with self.spawning:
-            spared = self.children | self.service_groups
+            spared = set() if self.exiting else self.children | self.service_groups  # another thread waits for these
             rows = self._processes() if self.name == "linux" else self._processes_from_ps()
         rows = [row for row in rows if row.group != my_group]
-        untagged = (row for row in rows if (self.adopting and row.parent == me) or (mark and row.mark == mark))
-        found = {row for row in rows if tag and tag in row.environment} | {
-            row for row in untagged if row.group not in spared
+        found = {
+            row
+            for row in rows
+            if row.group not in spared
+            and (
+                (tag and tag in row.environment) or (self.adopting and row.parent == me) or (mark and row.mark == mark)
+            )
         }
         while True:
             pids, groups = {row.pid for row in found}, {row.group for row in found}
@@ -820,60 +870,16 @@ class Posix:
     def shows_colour(self) -> bool:
         return os.environ.get("TERM") != "dumb"
 
-    def refresh_path(self) -> None:
-        """Take in what an installer has added to PATH. Only Windows has a place to look."""
 
-    def package_command(self, winget_id: str, brew_args: str) -> list[str]:
-        return ["brew", "install", *brew_args.split()] if self.name == "darwin" and brew_args else []
-
-    def python_shims(self) -> dict[str, bytes]:
-        """Files that give git hooks a `python3` where the system has none by that name."""
-        return {}
-
-    def launcher(self, argv: Sequence[str], mark: str, home: Path | None) -> tuple[str, bytes]:
-        """The name and content of a command that runs `argv`, whose first word is Python."""
-        import shlex
-
-        lines = ["#!/bin/sh", f"# {mark}", f"python={shlex.quote(argv[0])}"]
-        lines.append('[ -x "$python" ] || python=python3')  # an upgrade of Python may move it
-        if home:
-            lines.append(f'[ -n "$CORTEX_WORKER_HOME" ] || export CORTEX_WORKER_HOME={shlex.quote(str(home))}')
-        return "cw", os.fsencode("\n".join([*lines, f'exec "$python" {shlex.join(argv[1:])} "$@"\n']))
-
-    def add_to_path(self, mark: str) -> Json:
-        """Put ~/.local/bin on PATH for new terminals. Returns what `remove_from_path` needs to undo it."""
-        home, shell = Path.home(), os.path.basename(os.environ.get("SHELL", ""))
-        line = 'case ":$PATH:" in *":$HOME/.local/bin:"*) ;; *) export PATH="$HOME/.local/bin:$PATH" ;; esac'
-        if shell == "fish":
-            file = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config", "fish/conf.d/cortex-worker.fish")
-            line = "contains -- $HOME/.local/bin $PATH; or set -gx PATH $HOME/.local/bin $PATH"
-        elif shell == "zsh":
-            file = Path(os.environ.get("ZDOTDIR") or home, ".zshrc")
-        elif shell == "bash" and self.name == "linux":
-            file = home / ".bashrc"
-        else:  # a macOS terminal starts a login shell, which reads .bash_profile in place of .profile
-            login = home / ".bash_profile"
-            file = login if shell == "bash" and login.exists() else home / ".profile"
-        if mark in peek(file, CONFIG_LIMIT):
-            return {}
-        made = [str(path) for path in (file, *file.parents) if not os.path.lexists(path)]
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with open(file, "ab") as script:
-            script.write(encode(f"\n{line} # {mark}\n"))
-        return {"where": str(file), "text": f"\n{line} # {mark}\n", "made": made}
-
-    def remove_from_path(self, receipt: Json) -> None:
-        file, text = Path(os.path.realpath(receipt["where"])), encode(receipt["text"])
-        if file.is_file():
-            before, _, after = file.read_bytes().partition(text)
-            rest = before + (b"\n" if after and before[-1:] not in (b"", b"\n") else b"") + after
-            write_atomic(file, rest, stat.S_IMODE(file.stat().st_mode))
-            if not rest and receipt["made"]:
-                file.unlink()
-                remove_if_empty(*map(Path, receipt["made"][1:]))
+# ==== 10. Windows ====
 
 
-# ==== 9. Windows ====
+def windows_call(function: str, *args: Any, library: str = "kernel32") -> Any:
+    """Call Windows with every number, and the result, as wide as a handle."""
+    ctypes: Any = __import__("ctypes")
+    call = getattr(ctypes.windll, library)[function]
+    call.restype = ctypes.c_void_p
+    return call(*(ctypes.c_void_p(arg) if isinstance(arg, int) else arg for arg in args))
 
 
 class Windows(Posix):
@@ -889,13 +895,6 @@ class Windows(Posix):
         super().__init__()
         self.jobs: dict[int, Any] = {}
         self.services: list[Any] = []
-
-    def _call(self, function: str, *args: Any, library: str = "kernel32") -> Any:
-        """Call Windows with every number, and the result, as wide as a handle."""
-        ctypes: Any = __import__("ctypes")
-        call = getattr(ctypes.windll, library)[function]
-        call.restype = ctypes.c_void_p
-        return call(*(ctypes.c_void_p(arg) if isinstance(arg, int) else arg for arg in args))
 
     def _cmd(self) -> str:
         return os.environ.get("COMSPEC", "cmd.exe")
@@ -942,13 +941,13 @@ class Windows(Posix):
         # Suspended until it is in the job, or its first children would be born outside.
         flags = self.NEW_GROUP | self.NO_WINDOW | self.SUSPENDED | (self.BELOW_NORMAL if low_priority else 0)
         child: Any = subprocess.Popen(self._command_line(argv), creationflags=flags, **options)
-        job = self.jobs[child.pid] = self._call("CreateJobObjectW", None, None)
+        job = self.jobs[child.pid] = windows_call("CreateJobObjectW", None, None)
         size = 144 if ctypes.sizeof(ctypes.c_void_p) == 8 else 112  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
         limits = (ctypes.c_uint32 * (size // 4))()
         limits[4] = 0x2000  # LimitFlags = JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
-        self._call("SetInformationJobObject", job, 9, limits, size)
-        self._call("AssignProcessToJobObject", job, int(child._handle))
-        self._call("NtResumeProcess", int(child._handle), library="ntdll")
+        windows_call("SetInformationJobObject", job, 9, limits, size)
+        windows_call("AssignProcessToJobObject", job, int(child._handle))
+        windows_call("NtResumeProcess", int(child._handle), library="ntdll")
         return child  # type: ignore[no-any-return]
 
     def spawn_detached(self, argv: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
@@ -960,19 +959,19 @@ class Windows(Posix):
         return subprocess.Popen(argv, creationflags=flags, **options)
 
     def interrupt(self, child: subprocess.Popen[bytes], leader_only: bool) -> None:
-        self._call("TerminateJobObject", self.jobs[child.pid], 1)
+        windows_call("TerminateJobObject", self.jobs[child.pid], 1)
 
     def _end_job(self, job: Any) -> None:
         import ctypes
 
         def empty() -> bool:
             counts = (ctypes.c_uint32 * 12)()  # JOBOBJECT_BASIC_ACCOUNTING_INFORMATION
-            self._call("QueryInformationJobObject", job, 1, counts, 48, None)
+            windows_call("QueryInformationJobObject", job, 1, counts, 48, None)
             return not counts[10]  # ActiveProcesses
 
-        self._call("TerminateJobObject", job, 1)
+        windows_call("TerminateJobObject", job, 1)
         wait_until(empty, END_GRACE_S)  # until then their files cannot be deleted
-        self._call("CloseHandle", job)
+        windows_call("CloseHandle", job)
 
     def end_group(self, child: subprocess.Popen[bytes], spare_services: bool) -> None:
         (self.services.append if spare_services else self._end_job)(self.jobs.pop(child.pid))
@@ -985,10 +984,10 @@ class Windows(Posix):
         import ctypes
 
         image, size, code = ctypes.create_unicode_buffer(1024), ctypes.c_uint32(1024), ctypes.c_uint32()
-        if handle := self._call("OpenProcess", 0x1000, 0, pid):  # PROCESS_QUERY_LIMITED_INFORMATION
-            self._call("QueryFullProcessImageNameW", handle, 0, image, ctypes.byref(size))
-            self._call("GetExitCodeProcess", handle, ctypes.byref(code))
-            self._call("CloseHandle", handle)
+        if handle := windows_call("OpenProcess", 0x1000, 0, pid):  # PROCESS_QUERY_LIMITED_INFORMATION
+            windows_call("QueryFullProcessImageNameW", handle, 0, image, ctypes.byref(size))
+            windows_call("GetExitCodeProcess", handle, ctypes.byref(code))
+            windows_call("CloseHandle", handle)
         return code.value == 259 and image.value.lower().endswith("\\node.exe")  # STILL_ACTIVE
 
     def try_lock(self, descriptor: int, shared: bool) -> bool:
@@ -996,18 +995,18 @@ class Windows(Posix):
 
         handle = __import__("msvcrt").get_osfhandle(descriptor)
         overlapped = (ctypes.c_uint64 * 4)()
-        return bool((self._call("LockFileEx", handle, 1 if shared else 3, 0, 1, 0, overlapped) or 0) & 0xFF)
+        return bool((windows_call("LockFileEx", handle, 1 if shared else 3, 0, 1, 0, overlapped) or 0) & 0xFF)
 
     def _event(self, folder: Folder) -> Any:
-        return self._call("CreateEventW", None, 0, 0, f"cortex-worker-{digest(str(folder.path).lower())}")
+        return windows_call("CreateEventW", None, 0, 0, f"cortex-worker-{digest(str(folder.path).lower())}")
 
     def listen(self, folder: Folder, wake: Callable[[], None]) -> None:
         event = self._event(folder)
-        while event and not self._call("WaitForSingleObject", event, 0xFFFFFFFF):
+        while event and not windows_call("WaitForSingleObject", event, 0xFFFFFFFF):
             wake()
 
     def poke(self, folder: Folder) -> None:
-        self._call("SetEvent", self._event(folder))
+        windows_call("SetEvent", self._event(folder))
 
     def become(self, argv: Sequence[str], stdin: bytes, descriptor: int) -> None:
         return
@@ -1021,66 +1020,13 @@ class Windows(Posix):
     def shows_colour(self) -> bool:
         return "WT_SESSION" in os.environ or "TERM" in os.environ  # the old console prints the codes
 
-    @contextmanager
-    def _user_path(self) -> Iterator[list[str]]:
-        """The entries of the user's Path in the registry. A change is saved and announced."""
-        winreg: Any = __import__("winreg")
-        with winreg.CreateKey(winreg.HKEY_CURRENT_USER, "Environment") as key:
-            value, kind = "", winreg.REG_EXPAND_SZ
-            with suppress(FileNotFoundError):
-                value, kind = winreg.QueryValueEx(key, "Path")
-            entries = value.split(";") if value else []
-            yield entries
-            if ";".join(entries) != value:
-                winreg.SetValueEx(key, "Path", 0, kind, ";".join(entries))
-                self._call("SendMessageTimeoutW", 0xFFFF, 0x1A, 0, "Environment", 2, 2000, None, library="user32")
-
-    def refresh_path(self) -> None:
-        winreg: Any = __import__("winreg")
-        machine = r"SYSTEM\CurrentControlSet\Control\Session Manager\Environment"
-        with self._user_path() as user, winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, machine) as key:
-            saved = [*winreg.QueryValueEx(key, "Path")[0].split(";"), *user]
-        entries = [*os.environ.get("PATH", "").split(";"), *map(os.path.expandvars, saved)]
-        os.environ["PATH"] = ";".join(dict.fromkeys(entries))
-
-    def package_command(self, winget_id: str, brew_args: str) -> list[str]:
-        agreements = ["--accept-source-agreements", "--accept-package-agreements"]
-        return ["winget", "install", "-e", "--id", winget_id, *agreements] if winget_id else []
-
-    def python_shims(self) -> dict[str, bytes]:
-        mark, python = "written by cw check", Path(sys.executable)
-        for_sh = Posix.launcher(self, [python.as_posix()], mark, None)[1]
-        return {"python3.cmd": self.launcher([str(python)], mark, None)[1], "python3": for_sh}
-
-    def launcher(self, argv: Sequence[str], mark: str, home: Path | None) -> tuple[str, bytes]:
-        def word(text: str) -> str:  # through %USERPROFILE%, so that a name with accents needs no code page
-            return text.replace("%", "%%").replace(str(Path.home()).replace("%", "%%"), "%USERPROFILE%")
-
-        lines = ["@echo off", f"rem {mark}", "setlocal"]
-        if home:
-            lines.append(f'if not defined CORTEX_WORKER_HOME set "CORTEX_WORKER_HOME={word(str(home))}"')
-        lines.append(" ".join(f'"{word(arg)}"' for arg in argv) + " %*")
-        return "cw.cmd", "\r\n".join([*lines, ""]).encode("oem", "replace")
-
-    def add_to_path(self, mark: str) -> Json:
-        folder = str(Path.home() / ".local" / "bin")
-        with self._user_path() as entries:
-            if folder.lower() in (os.path.expandvars(entry).lower().rstrip("\\") for entry in entries):
-                return {}
-            entries.append(folder)
-        return {"where": "your Path", "text": folder}
-
-    def remove_from_path(self, receipt: Json) -> None:
-        with self._user_path() as entries:
-            entries[:] = [entry for entry in entries if entry != receipt["text"]]
-
 
 SYSTEM = Windows() if os.name == "nt" else Posix()
 # Read once: a laptop's changes with its network, and the hub would take it for another machine.
 hostname = lru_cache(maxsize=1)(SYSTEM.read_hostname)
 
 
-# ==== 10. Cancelling and locks ====
+# ==== 11. Cancelling and locks ====
 
 
 class Cancel:
@@ -1164,7 +1110,7 @@ class FileLock:
             self.release()
 
 
-# ==== 11. Processes ====
+# ==== 12. Processes ====
 
 PIPE_GRACE_S = 0.25  # a service left running can hold the pipe open for ever
 NOT_STARTED, TIMED_OUT = 127, 124
@@ -1392,25 +1338,7 @@ def run(
     return Ran(process.returncode, bytes(captured), errors.text())
 
 
-def in_parallel(jobs: Iterable[Callable[[], Any]]) -> list[Any]:
-    """Run the jobs at once and return their results in order. The first exception is raised here."""
-    results: dict[int, Any] = {}
-
-    def do(index: int, job: Callable[[], Any]) -> None:
-        try:
-            results[index] = job()
-        except Exception as error:
-            results[index] = error
-
-    for thread in [in_thread(partial(do, index, job)) for index, job in enumerate(jobs)]:
-        thread.join()
-    for result in results.values():
-        if isinstance(result, Exception):
-            raise result
-    return [results[index] for index in range(len(results))]
-
-
-# ==== 12. Network ====
+# ==== 13. Network ====
 
 USER_AGENT = f"cw/{__version__}"
 CA_BUNDLES = ("/etc/ssl/cert.pem", "/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
@@ -1582,7 +1510,7 @@ def download(url: str, timeout: float) -> bytes:
     raise CwError("it redirects in a circle")
 
 
-# ==== 13. Embedded websocket-client ====
+# ==== 14. Embedded websocket-client ====
 
 # websocket-client 1.9.0, unmodified. Copyright 2025 engn33r. Licensed under the Apache License 2.0
 # (https://www.apache.org/licenses/LICENSE-2.0), whose text is in the block, under the name LICENSE.
@@ -1969,7 +1897,7 @@ def websocket_library() -> Any:
         sources.clear()
 
 
-# ==== 14. WebSocket ====
+# ==== 15. WebSocket ====
 
 
 class Rejected(CwError):
@@ -2056,10 +1984,11 @@ class WebSocket:
         self.send((1000).to_bytes(2, "big"), 8)
 
 
-# ==== 15. Git ====
+# ==== 16. Git ====
 
 OLDEST_GIT = "2.31"
 GIT_ENV = {"GIT_TERMINAL_PROMPT": "0", "GCM_INTERACTIVE": "never", "LANGUAGE": "en"}
+GIT_ENV.update(SSH_ASKPASS="", SSH_ASKPASS_REQUIRE="never")  # nobody is there to answer a window either
 # These reach the user's hooks too, so they hold only what is harmless there.
 GIT_SETTINGS = ("gc.auto=0", "maintenance.auto=false", "core.longpaths=true")
 # For commands that run no hook: nothing may hide an edit, start a daemon or reach into submodules.
@@ -2098,6 +2027,10 @@ def is_branch_name(name: str) -> bool:
     return 0 < len(encode(name)) <= 200 and name not in ("@", "HEAD") and not re.search(forbidden, name)
 
 
+def settings_as_options(settings: Iterable[str]) -> list[str]:
+    return [word for setting in settings for word in ("-c", setting)]
+
+
 def nul_split(data: bytes) -> list[str]:
     return os.fsdecode(data).split("\0")[:-1]
 
@@ -2115,7 +2048,7 @@ class Git:
 
     def run(self, *args: str, hooks: bool = False, timeout: float = 0, **options: Any) -> Ran:
         settings = GIT_SETTINGS if hooks else GIT_SETTINGS + GIT_PRIVATE_SETTINGS
-        argv = [self.program, *(word for setting in settings for word in ("-c", setting)), *args]
+        argv = [self.program, *settings_as_options(settings), *args]
         env = {**self.env, **options.pop("env", {})}
         for pause in (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 0):
             ran = run(argv, timeout or GIT_TIMEOUT_S, cwd=self.cwd, env=env, **options)
@@ -2145,11 +2078,13 @@ class Git:
 
     def changed_paths(self, old: str, new: str, *options: str) -> list[str]:
         return (
-            [] if old == new else self.paths("diff-tree", "-r", "-z", "--name-only", *options, old, new, env=NO_INDEX)
+            []
+            if old == new
+            else self.paths("diff-tree", "-r", "-z", "--name-only", *options, old, new, "--", env=NO_INDEX)
         )
 
     def config(self) -> dict[str, str]:
-        entries = self.paths("config", "--list", "-z", hooks=True)
+        entries = self.paths("config", "--list", "-z", hooks=True)  # so that our private settings are not in it
         return {key: value for key, _, value in (entry.partition("\n") for entry in entries)}
 
     def delete_refs(self, refs: Iterable[str]) -> None:
@@ -2164,7 +2099,7 @@ def origin_fix(why: str) -> str:
 
 
 class Clone:
-    """The user's repository. We add worktrees, objects and refs to it, and change nothing else."""
+    """The user's repository. We add worktrees, objects and refs, and leave its checkout and config alone."""
 
     def __init__(self, path: Path) -> None:
         if not which("git"):
@@ -2175,10 +2110,13 @@ class Clone:
             raise CwError(f"this git is older than {OLDEST_GIT}", "install a newer one")
         if not lines:
             why = found.why if path.is_dir() else "there is no such folder"
-            raise CwError(f"cannot use {path}: {why}", "run cw inside a git clone, or give --repo PATH")
+            raise CwError(
+                f"cannot use {path}: {why}",
+                "run cw inside a git clone; for an agent whose clone has moved, run `cw start AGENT --repo PATH`",
+            )
         self.common, self.path = Path(lines[0]), Path(lines[-1])
         self.git = Git(self.path)
-        self.origin = self.git.run("config", "--get", "remote.origin.url").text
+        self.origin = self.git.run("config", "--get-all", "remote.origin.url").text.partition("\n")[0]
         SECRETS.learn([("the origin's address", self.origin)])
 
     def need_origin(self) -> None:
@@ -2191,14 +2129,19 @@ class Clone:
     def default_branch(self, cancel: Cancel | None = None) -> str:
         if self.origin:
             known = self.git.run("symbolic-ref", "--quiet", "refs/remotes/origin/HEAD").text
-            answer = known or self.git.run("ls-remote", "--symref", "origin", "HEAD", cancel=cancel).text
+            answer = known or self.git.run("ls-remote", "--symref", "origin", "HEAD", cancel=cancel, timeout=30).text
             if named := re.match(r"(?:refs/remotes/origin|ref: refs/heads)/(\S+)", answer):
                 return named[1]
         return self.git.run("symbolic-ref", "--quiet", "--short", "HEAD").text or "main"
 
 
-# ==== 16. Pull requests ====
+# ==== 17. Pull requests ====
 
+OLDEST_GH = "2.23"
+GH_WAITS_S = (2.0, 15.0)
+GH_PASSING_TROUBLE = r"HTTP 5\d\d|submitted too quickly|secondary rate limit|error connecting|connection reset|timeout"
+GITEA_HOSTS = "gitea|forgejo|codeberg"
+PULL_MARK = "Cortex task:"  # by which we know ours, and the Node worker's
 PULL_BODY_LIMIT = 60_000  # GitHub refuses more than 65,536 characters
 
 
@@ -2239,7 +2182,7 @@ def compare_url(origin: str, base: str, branch: str) -> str:
         "gitlab": f"-/merge_requests/new?merge_request%5Bsource_branch%5D={branch.replace('/', '%2F')}"
         f"&merge_request%5Btarget_branch%5D={base.replace('/', '%2F')}",
         "bitbucket": f"pull-requests/new?source={branch}&dest={base}",
-        "gitea|forgejo|codeberg": f"compare/{base}...{branch}",
+        GITEA_HOSTS: f"compare/{base}...{branch}",
     }
     return next((f"{remote.site}/{remote.path}/{pages[k]}" for k in pages if re.search(k, remote.host)), "")
 
@@ -2268,39 +2211,181 @@ class PullRequest(NamedTuple):
     draft: bool
 
 
+def gh_repository(remote: Remote | None) -> str:
+    """Left to choose, gh prefers a remote named upstream."""
+    if not remote:
+        return ""
+    known = "" if remote.host == "github.com" else run(["ssh", "-G", "--", remote.host], PROBE_TIMEOUT_S).text
+    behind_alias = re.search(r"(?m)^hostname (?:ssh\.)?(\S+)", known)
+    host = behind_alias[1] if behind_alias and re.search("[a-z]", behind_alias[1]) else remote.host
+    return f"{host}/{remote.path}" if "." in host else ""
+
+
 def open_pull_request(clone: Clone, pull: PullRequest, env: Mapping[str, str], cancel: Cancel) -> tuple[str, str]:
     """Open the pull request, or update the open one. Returns its address, and any trouble on the way."""
     remote = parse_remote(clone.origin)
-    if remote and re.search("gitlab|bitbucket|gitea|forgejo|codeberg", remote.host):
+    if remote and re.search(f"gitlab|bitbucket|{GITEA_HOSTS}", remote.host):
         return "", f"{remote.host} is not GitHub"
     if not which(gh_program()):
         return "", "gh is not installed"
     env = {**env, **GIT_ENV, "GH_PROMPT_DISABLED": "1", "GH_NO_UPDATE_NOTIFIER": "1", "NO_COLOR": "1"}
-    # Left to choose, gh prefers a remote named upstream. Only gh knows where an ssh alias leads.
-    env["GH_REPO"] = f"{remote.host}/{remote.path}" if remote and "." in remote.host else ""
+    env["GH_REPO"] = gh_repository(remote)
 
     def gh(*args: str, stdin: bytes | None = None) -> Ran:
-        return run([gh_program(), *args], 120, cwd=clone.path, env=env, stdin=stdin, cancel=cancel)
+        for wait in (*GH_WAITS_S, 0):
+            ran = run([gh_program(), *args], 120, cwd=clone.path, env=env, stdin=stdin, cancel=cancel)
+            if not (ran.code and wait and re.search(GH_PASSING_TROUBLE, ran.err)):
+                break
+            cancel.sleep(wait)
+        return ran
 
-    create = ["pr", "create", f"--base={pull.base}", f"--head={pull.branch}", f"--title={pull.title}"]
-    ran, trouble = gh(*create, "--body-file=-", *["--draft"] * pull.draft, stdin=encode(pull.body)), ""
+    create = ["pr", "create", f"--base={pull.base}", f"--head={pull.branch}", f"--title={pull.title}", "--body-file=-"]
+    ran, trouble = gh(*create, *["--draft"] * pull.draft, stdin=encode(pull.body)), ""
     if ran.code and "draft pull requests are not supported" in ran.err.lower():
-        ran, trouble = gh(*create, "--body-file=-", stdin=encode(pull.body)), "this repository allows no drafts"
+        ran, trouble = gh(*create, stdin=encode(pull.body)), "this repository allows no drafts"
     if not ran.code:
         urls = re.findall(r"(?m)^https?://\S+", ran.text)
         return (urls[-1], trouble) if urls else ("", "gh printed no address")
-    existing = re.search(r"already exists:\s+(https?://([^/\s]+)/(\S+)/pull/(\d+))", ran.err)
-    if not existing:
-        return "", f"gh failed: {one_line(ran.why, 300)}"
-    url, host, repository, number = existing.groups()
+    if "already exists" in ran.err:
+        ran = gh(
+            "pr", "list", f"--head={pull.branch}", f"--base={pull.base}", "--json=url,body,isDraft,isCrossRepository"
+        )
+        with suppress(ValueError):
+            for existing in map(as_dict, as_list(json.loads(ran.out))):
+                if not existing.get("isCrossRepository"):
+                    return as_text(existing.get("url")), update_pull_request(gh, existing, pull)
+    return "", f"gh failed: {one_line(ran.why, 300)}"
+
+
+def update_pull_request(gh: Callable[..., Ran], existing: Json, pull: PullRequest) -> str:
+    url = re.fullmatch(r"https?://([^/]+)/(\S+)/pull/(\d+)", as_text(existing.get("url")))
+    if not url or PULL_MARK not in as_text(existing.get("body")):
+        return "it is someone else's, so its text and state were left as they are"
     # `gh pr edit` fails on older versions, which ask for a field that GitHub has retired.
-    patch = ["api", "-X", "PATCH", f"--hostname={host}", f"repos/{repository}/pulls/{number}"]
+    patch = ["api", "-X", "PATCH", f"--hostname={url[1]}", f"repos/{url[2]}/pulls/{url[3]}"]
     steps = [gh(*patch, f"--raw-field=title={pull.title}", "--field=body=@-", stdin=encode(pull.body))]
-    steps.append(gh("pr", "ready", url, *["--undo"] * pull.draft))
-    return url, "; ".join(f"gh failed: {one_line(step.why, 300)}" for step in steps if step.code)
+    steps += [gh("pr", "ready", url[0], *["--undo"] * pull.draft)] if existing.get("isDraft") != pull.draft else []
+    return "; ".join(f"gh failed: {one_line(step.why, 300)}" for step in steps if step.code)
 
 
-# ==== 17. Service managers ====
+# ==== 18. Installing programs ====
+
+
+class PosixInstaller:
+    """Where programs come from and how they get onto PATH."""
+
+    def refresh_path(self) -> None:
+        """Take in what an installer has added to PATH. Only Windows has a place to look."""
+
+    def package_command(self, winget_id: str, brew_args: str) -> list[str]:
+        return ["brew", "install", *brew_args.split()] if SYSTEM.name == "darwin" and brew_args else []
+
+    def python_shims(self) -> dict[str, bytes]:
+        """Files that give git hooks a `python3` where the system has none by that name."""
+        return {}
+
+    def launcher(self, argv: Sequence[str], mark: str, home: Path | None) -> tuple[str, bytes]:
+        """The name and content of a command that runs `argv`, whose first word is Python."""
+        import shlex
+
+        lines = ["#!/bin/sh", f"# {mark}", f"python={shlex.quote(argv[0])}"]
+        lines.append('[ -x "$python" ] || python=python3')  # an upgrade of Python may move it
+        if home:
+            lines.append(f'[ -n "$CORTEX_WORKER_HOME" ] || export CORTEX_WORKER_HOME={shlex.quote(str(home))}')
+        return "cw", os.fsencode("\n".join([*lines, f'exec "$python" {shlex.join(argv[1:])} "$@"\n']))
+
+    def add_to_path(self, mark: str) -> Json:
+        """Put ~/.local/bin on PATH for new terminals. Returns what `remove_from_path` needs to undo it."""
+        home, shell = Path.home(), os.path.basename(os.environ.get("SHELL", ""))
+        line = 'case ":$PATH:" in *":$HOME/.local/bin:"*) ;; *) export PATH="$HOME/.local/bin:$PATH" ;; esac'
+        if shell == "fish":
+            file = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config", "fish/conf.d/cortex-worker.fish")
+            line = "contains -- $HOME/.local/bin $PATH; or set -gx PATH $HOME/.local/bin $PATH"
+        elif shell == "zsh":
+            file = Path(os.environ.get("ZDOTDIR") or home, ".zshrc")
+        elif shell == "bash" and SYSTEM.name == "linux":
+            file = home / ".bashrc"
+        else:  # a macOS terminal starts a login shell, which reads .bash_profile in place of .profile
+            login = home / ".bash_profile"
+            file = login if shell == "bash" and login.exists() else home / ".profile"
+        if mark in peek(file, CONFIG_LIMIT):
+            return {}
+        made = [str(path) for path in (file, *file.parents) if not os.path.lexists(path)]
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with open(file, "ab") as script:
+            script.write(encode(f"\n{line} # {mark}\n"))
+        return {"where": str(file), "text": f"\n{line} # {mark}\n", "made": made}
+
+    def remove_from_path(self, receipt: Json) -> None:
+        file, text = Path(os.path.realpath(receipt["where"])), encode(receipt["text"])
+        if file.is_file():
+            before, _, after = file.read_bytes().partition(text)
+            rest = before + (b"\n" if after and before[-1:] not in (b"", b"\n") else b"") + after
+            write_atomic(file, rest, stat.S_IMODE(file.stat().st_mode))
+            if not rest and receipt["made"]:
+                file.unlink()
+                remove_if_empty(*map(Path, receipt["made"][1:]))
+
+
+class WindowsInstaller(PosixInstaller):
+    @contextmanager
+    def _user_path(self) -> Iterator[list[str]]:
+        """The entries of the user's Path in the registry. A change is saved and announced."""
+        winreg: Any = __import__("winreg")
+        with winreg.CreateKey(winreg.HKEY_CURRENT_USER, "Environment") as key:
+            value, kind = "", winreg.REG_EXPAND_SZ
+            with suppress(FileNotFoundError):
+                value, kind = winreg.QueryValueEx(key, "Path")
+            entries = value.split(";") if value else []
+            yield entries
+            if ";".join(entries) != value:
+                winreg.SetValueEx(key, "Path", 0, kind, ";".join(entries))
+                windows_call("SendMessageTimeoutW", 0xFFFF, 0x1A, 0, "Environment", 2, 2000, None, library="user32")
+
+    def refresh_path(self) -> None:
+        winreg: Any = __import__("winreg")
+        machine = r"SYSTEM\CurrentControlSet\Control\Session Manager\Environment"
+        with self._user_path() as user, winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, machine) as key:
+            saved = [*winreg.QueryValueEx(key, "Path")[0].split(";"), *user]
+        entries = [*os.environ.get("PATH", "").split(";"), *map(os.path.expandvars, saved)]
+        os.environ["PATH"] = ";".join(dict.fromkeys(entries))
+
+    def package_command(self, winget_id: str, brew_args: str) -> list[str]:
+        agreements = ["--accept-source-agreements", "--accept-package-agreements"]
+        return ["winget", "install", "-e", "--id", winget_id, *agreements] if winget_id else []
+
+    def python_shims(self) -> dict[str, bytes]:
+        mark, python = "written by cw check", Path(sys.executable)
+        for_sh = PosixInstaller.launcher(self, [python.as_posix()], mark, None)[1]
+        return {"python3.cmd": self.launcher([str(python)], mark, None)[1], "python3": for_sh}
+
+    def launcher(self, argv: Sequence[str], mark: str, home: Path | None) -> tuple[str, bytes]:
+        def word(text: str) -> str:  # through %USERPROFILE%, so that a name with accents needs no code page
+            return text.replace("%", "%%").replace(str(Path.home()).replace("%", "%%"), "%USERPROFILE%")
+
+        lines = ["@echo off", f"rem {mark}", "setlocal"]
+        if home:
+            lines.append(f'if not defined CORTEX_WORKER_HOME set "CORTEX_WORKER_HOME={word(str(home))}"')
+        lines.append(" ".join(f'"{word(arg)}"' for arg in argv) + " %*")
+        return "cw.cmd", "\r\n".join([*lines, ""]).encode("oem", "replace")
+
+    def add_to_path(self, mark: str) -> Json:
+        folder = str(Path.home() / ".local" / "bin")
+        with self._user_path() as entries:
+            if folder.lower() in (os.path.expandvars(entry).lower().rstrip("\\") for entry in entries):
+                return {}
+            entries.append(folder)
+        return {"where": "your Path", "text": folder}
+
+    def remove_from_path(self, receipt: Json) -> None:
+        with self._user_path() as entries:
+            entries[:] = [entry for entry in entries if entry != receipt["text"]]
+
+
+INSTALLER = WindowsInstaller() if SYSTEM.name == "win32" else PosixInstaller()
+
+
+# ==== 19. Service managers ====
 
 
 class Systemd:
@@ -2426,7 +2511,7 @@ class TaskScheduler(Systemd):
 SERVICE_MANAGER = {"linux": Systemd, "darwin": Launchd, "win32": TaskScheduler}[SYSTEM.name]
 
 
-# ==== 18. Tasks and outcomes ====
+# ==== 20. Tasks and outcomes ====
 
 TASK_ID = r"[A-Za-z0-9_-]{1,128}"
 
@@ -2596,7 +2681,7 @@ class Outcome:
         }
 
 
-# ==== 19. History ====
+# ==== 21. History ====
 
 
 CRASHED = "cw was killed, or the machine went down"
@@ -2650,7 +2735,7 @@ def recall(folder: Folder, task: Task) -> Past:
     return past
 
 
-# ==== 20. Project profile ====
+# ==== 22. Project profile ====
 
 PROFILE_PATH = ".cortex/project-profile.json"
 
@@ -2753,7 +2838,7 @@ def test_command_for(profile: Profile, of_task: str | None = None) -> str:
     return choose_command(of_task, "CORTEX_TEST_CMD", profile.test_command) or ""
 
 
-# ==== 21. Kinds of project ====
+# ==== 23. Kinds of project ====
 
 
 class Kind(NamedTuple):
@@ -2846,7 +2931,7 @@ def refresh_command(root: Path, command: str, cancel: Cancel) -> str:
     return " && ".join(steps)
 
 
-# ==== 22. Worktree ====
+# ==== 24. Worktree ====
 
 # What may lie in a worktree's git folder. Anything else is the state of a rebase, a bisect or a submodule.
 HARMLESS_GIT_FILES = (
@@ -2855,6 +2940,7 @@ HARMLESS_GIT_FILES = (
 )
 # uv builds a project again only if one of these is newer than its last build, whose output recycling deletes.
 BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
+SIGNING_FIX = "make the signing key work with no question, or turn commit.gpgsign off"
 CHECKOUT_CONFIG = r"core\.(?!hookspath)|filter\.|lfs\.(?!repositoryformat|http)|attr\.|index\."
 
 
@@ -2906,12 +2992,24 @@ class Worktree:
         self.read_config()
         return sorted({key for key, _ in before.items() ^ self.config.items() if not key.startswith("branch.")})
 
-    def hooks_folder(self) -> Path:
-        return self.path / os.path.expanduser(self.config.get("core.hookspath") or self.clone.common / "hooks")
+    def hooks_folder(self, root: Path) -> Path:
+        return root / os.path.expanduser(self.config.get("core.hookspath") or self.clone.common / "hooks")
 
-    def has_hooks(self) -> bool:
-        names = os.listdir(self.hooks_folder()) if self.hooks_folder().is_dir() else []
-        return any("." not in name for name in names) or any(key.startswith("hook.") for key in self.config)
+    def hooks(self) -> list[str]:
+        """The names of the hooks for commits and pushes."""
+        folders = [folder for folder in map(self.hooks_folder, (self.path, self.clone.path)) if folder.is_dir()]
+        names = [name for name in os.listdir(folders[0]) if "." not in name] if folders else []
+        return names + [value for key, value in self.config.items() if re.fullmatch(r"hook\..*\.event", key)]
+
+    def with_hooks(self, *args: str, **options: Any) -> Ran:
+        """husky's folder is made by an install. Where the worktree has had none, the clone's hooks still apply."""
+        lacking = self.config and not self.hooks_folder(self.path).is_dir()
+        borrowed = [f"core.hooksPath={self.hooks_folder(self.clone.path)}"] if lacking else []
+        git = self.git if (self.path / ".git").is_file() else self.remote_git
+        return git.run(*settings_as_options(borrowed), *args, hooks=True, **options)
+
+    def signs(self) -> bool:
+        return self.config.get("commit.gpgsign", "no").lower() not in ("no", "false", "off", "0")
 
     def identity(self) -> dict[str, str]:
         known = {"name": "user.name" in self.config, "email": "user.email" in self.config or "EMAIL" in os.environ}
@@ -2942,7 +3040,7 @@ class Worktree:
         probe.rmdir()
         return mode & 0o666, mode
 
-    def _clock(self) -> int:
+    def clock(self) -> int:
         os.utime(self.path.parent)
         return self.path.parent.stat().st_mtime_ns
 
@@ -2960,7 +3058,7 @@ class Worktree:
         odd = [name for name in os.listdir(admin) if not re.fullmatch(HARMLESS_GIT_FILES, name)]
         private = ("refs/worktree", "refs/bisect", "refs/rewritten")
         private_refs = (admin / "refs").exists() and self.git("for-each-ref", *private)
-        if odd or private_refs or not isinstance(since, int) or since > self._clock():
+        if odd or private_refs or not isinstance(since, int) or since > self.clock():
             raise GitError("the worktree is in doubt")
         file_mode, folder_mode = self._modes()
         usual = {stat.S_IFREG | file_mode, stat.S_IFREG | folder_mode & 0o777}
@@ -3011,7 +3109,7 @@ class Worktree:
                 self._create(commit, branch)
             if not keep_setup or "clock" not in self.record:
                 self._copy_index("index", "cw-index")
-                self.record.update(clock=self._clock(), commit=commit, rules=self.rules)
+                self.record.update(clock=self.clock(), commit=commit, rules=self.rules)
             self.save_record()
         except (OSError, GitError) as error:
             fix = f"make sure that {self.path.parent} can be written and its disk has room"
@@ -3028,16 +3126,16 @@ class Worktree:
             raise GitError("the attributes have changed")
         self._switch(commit, branch)
 
-    @lru_cache(maxsize=1)  # noqa: B019 (a process has one worktree for life)
+    @lru_cache(maxsize=1)  # noqa: B019 (it holds on to one worktree at most)
     def moved(self, old: str, new: str) -> list[str]:
         return self.remote_git.changed_paths(old, new)
 
     def _create(self, commit: str, branch: str) -> None:
         with self.clone.lock("worktrees").holding(Cancel()):
             self.remote_git("worktree", "add", "--quiet", "--no-checkout", "--detach", str(self.path), commit)
-        for name in ("info", "config.worktree"):  # a sparse clone hands its patterns down; a task gets it all
-            if "sparse" in peek(self.admin / "config.worktree").lower() or name == "info":
-                remove_tree(self.admin / name)
+        remove_tree(self.admin / "info")  # a sparse clone hands its patterns down, and a task needs every file
+        if "sparse" in peek(self.admin / "config.worktree").lower():
+            remove_tree(self.admin / "config.worktree")
         self.rules = self._checkout_rules()
         self._switch(commit, branch)
 
@@ -3088,7 +3186,7 @@ class Worktree:
 
     def run_checkout_hook(self, commit: str, cancel: Cancel) -> bool:
         """Run post-checkout as for a new worktree. It comes last, or recycling would clean its output away."""
-        hook = self.hooks_folder() / "post-checkout"
+        hook = self.hooks_folder(self.path) / "post-checkout"
         if not (hook.is_file() and os.access(hook, os.X_OK)):
             return False
         self.clean = False
@@ -3121,12 +3219,12 @@ class Worktree:
         return target
 
 
-# ==== 23. Kept work ====
+# ==== 25. Kept work ====
 
 KEPT_REFS = "refs/cortex/kept"
 KEPT_KINDS = {
     "unpushed": "not pushed",
-    "draft": "not committed: a hook refused it, or it has conflict markers",
+    "draft": "a draft that git commit has not accepted, or that has conflict markers",
     "pushed": "also on the origin",
     "secret": "holds a secret, so it is never pushed or built on",
     "aside": "a stash or a side branch",
@@ -3181,7 +3279,10 @@ def keep(tree: Worktree, task_id: str, kind: str, name: str, commit: str) -> Kep
     return parse_kept(ref, commit)
 
 
-# ==== 24. Snapshots ====
+# ==== 26. Snapshots ====
+
+
+INSTALLED_FILES = r"(?:^|/)(?:node_modules|\.venv|\.yarn|target)/"
 
 
 class Unsavable(CwError):
@@ -3193,9 +3294,10 @@ class Leftovers(NamedTuple):
 
     tree: str = ""  # the tracked files, if setup changed any
     untracked: Mapping[str, list[int]] = {}  # with their stamps: one that the engine changes is its work
-    ignored: Sequence[str] = ()  # these stay out even if the engine changes .gitignore
+    ignored: Sequence[str] = ()  # setup's files in these stay out even if the engine changes .gitignore
     submodules: Mapping[str, str] = {}
     copied: Sequence[str] = ()  # from the user's clone
+    clock: int = 0  # the file system's, when setup had ended
 
     def is_ignored(self, path: str) -> bool:
         folders = (path[: slash.end()] for slash in re.finditer("/", path))
@@ -3205,7 +3307,9 @@ class Leftovers(NamedTuple):
         if path in self.untracked:
             unchanged = path.endswith("/") or self.untracked[path] == file_stamp(root / path)
             return unchanged or SYSTEM.is_open_in_service(root / path)  # a server's log grows by itself
-        return self.is_ignored(path)
+        if not self.is_ignored(path) or path in self.copied or re.search(INSTALLED_FILES, path):
+            return self.is_ignored(path)
+        return not self.clock or max(file_stamp(root / path)[:2], default=0) <= self.clock  # or the engine wrote it
 
 
 class Status(NamedTuple):
@@ -3267,7 +3371,7 @@ def note_leftovers(tree: Worktree, copied: Sequence[str]) -> Leftovers:
     if tree.git.changed_paths(status.head, tracked):
         tree.git("reset", "--quiet", "--", ".")  # the engine should not find setup's edits staged
     stamps = {path: file_stamp(tree.path / path) for path in status.untracked if path not in copied}
-    return Leftovers(tracked, stamps, [*status.ignored, *copied], submodule_states(tree), copied)
+    return Leftovers(tracked, stamps, [*status.ignored, *copied], submodule_states(tree), copied, tree.clock())
 
 
 def reveal_index(tree: Worktree, leftovers: Leftovers, start: str) -> None:
@@ -3281,6 +3385,11 @@ def reveal_index(tree: Worktree, leftovers: Leftovers, start: str) -> None:
     if leftovers.untracked or leftovers.ignored:
         added = tree.git.paths("diff-index", "--cached", "-z", "--name-only", "--diff-filter=A", start)
         stage(tree, [], [path for path in added if leftovers.covers(tree.path, path)])
+
+
+def refuse_nested(repositories: Sequence[str]) -> None:
+    if repositories:
+        raise Unsavable(f"the engine made a git repository inside the worktree: {repositories[0]}")
 
 
 def is_as_checked_out(tree: Worktree, path: str) -> bool:
@@ -3298,8 +3407,7 @@ def snapshot(tree: Worktree, leftovers: Leftovers) -> tuple[str, Status]:
     if status.unmerged or any((tree.admin / name).exists() for name in ("rebase-merge", "rebase-apply")):
         raise Unsavable("the engine left a merge or a rebase half done")
     new = [path for path in status.untracked if not leftovers.covers(tree.path, path)]
-    if nested := [path for path in new if path.endswith("/")]:
-        raise Unsavable(f"the engine made a git repository inside the worktree: {nested[0]}")
+    refuse_nested([path for path in new if path.endswith("/")])
     for path, state in submodule_states(tree).items():
         if state and state != leftovers.submodules.get(path):
             raise Unsavable(f"the engine changed files in the submodule {path}, which a commit here cannot hold")
@@ -3355,7 +3463,7 @@ def take_back_file(tree: Worktree) -> None:
         (tree.admin / "cw-lent").unlink()
 
 
-# ==== 25. Starting point ====
+# ==== 27. Starting point ====
 
 TASK_TRAILER, ROUND_TRAILER = "Cortex-Task", "Cortex-Round"
 FETCH_WAITS_S = (0.5, 2.0)
@@ -3382,7 +3490,10 @@ def fetch(git: Git, cancel: Cancel, *branches: str, deepen: bool = False) -> Non
         if not ran.code:
             return
         if "couldn't find remote ref" in ran.err:
-            raise CwError(f"the base branch {branches[0]} does not exist on origin", "name one that does")
+            raise CwError(
+                f"the base branch {branches[0]} does not exist on origin",
+                "name one that does; if the default branch has changed, run `git remote set-head origin -a`",
+            )
         if not wait or ran.code == TIMED_OUT or re.search(GIT_LOGIN_TROUBLE, ran.err):
             raise Sick(f"cannot fetch from origin: {one_line(ran.why, 400)}", origin_fix(ran.why))
         cancel.sleep(wait)
@@ -3422,7 +3533,9 @@ def find_tips(tree: Worktree, task: Task, push: bool, cancel: Cancel) -> Tips:
     refs = dict(line.split(" ") for line in listing.splitlines())
     base = refs.get(f"refs/remotes/origin/{task.base}") or refs.get(f"refs/heads/{task.base}")
     if not base:
-        raise CwError(f"the base branch {task.base} does not exist, or has no commit", "name one with --base")
+        raise CwError(
+            f"the base branch {task.base} does not exist, or has no commit", "make a first commit, or give --base"
+        )
 
     def tip_of(name: str) -> str:
         return (not push and refs.get(f"refs/heads/{name}")) or refs.get(f"refs/remotes/origin/{name}", "")
@@ -3436,14 +3549,13 @@ def find_tips(tree: Worktree, task: Task, push: bool, cancel: Cancel) -> Tips:
     if named_by_hub and not own and branch != spare:
         branch, remote, has_work = spare, "", False
     kept = [parse_kept(ref, commit) for ref, commit in refs.items() if ref.startswith(KEPT_REFS)]
-    usable = [
-        item
-        for item in kept
-        if item.kind in ("unpushed", "draft")
-        # If another machine has since taken the task to review, our copy of an older try is obsolete.
-        or (item.kind == "pushed" and not (task.reviews and remote and not git.is_ancestor(remote, item.commit)))
-    ]
-    has_work = has_work or any(authorship(git, task, base, item.commit)[2] for item in usable)
+    usable = []
+    for item in (item for item in kept if item.kind in ("unpushed", "draft", "pushed")):
+        of_this_round = authorship(git, task, base, item.commit)[2]
+        # If another machine has since taken the task to review, what we kept of an older try is obsolete.
+        if of_this_round or not remote or git.is_ancestor(remote, item.commit):
+            usable.append(item)
+            has_work = has_work or of_this_round
     return Tips(branch, base, remote, usable, has_work, refs)
 
 
@@ -3507,7 +3619,7 @@ def marked_files(git: Git, parents: Sequence[str], files: str) -> list[str]:
     return sorted(set.intersection(*(set(git.changed_paths(parent, files, "--text", pattern)) for parent in parents)))
 
 
-# ==== 26. The change ====
+# ==== 28. The change ====
 
 
 class Change:
@@ -3598,8 +3710,7 @@ class Change:
         self.edited = self.git.changed_paths(start, self.work)
         if used_git:
             staged = [path for path in self.edited if os.path.lexists(tree.path / path / ".git")]
-            if nested := sorted(set(staged) - set(submodule_states(tree))):
-                raise Unsavable(f"the engine made a git repository inside the worktree: {nested[0]}/")
+            refuse_nested(sorted(set(staged) - set(submodule_states(tree))) if staged else [])
             self._rescue_side_commits(status)
         self._move_head(self.start.head, status)
         self.in_turn = False
@@ -3614,7 +3725,7 @@ class Change:
     def _keep_stashes(self) -> None:
         """The stash is shared with the user: the engine may have hidden its work there, or taken theirs."""
         before, self.stashes = self.stashes, self.list_stashes()
-        here = rf"(?:WIP on|On) (?:{re.escape(self.tree.branch)}|\(no branch\)):"
+        here = rf"(?:WIP on|On) (?:\S*{re.escape(self.tree.branch.rpartition('/')[2] or '/')}|\(no branch\)):"
         made = [tip for tip, subject in self.stashes.items() if tip not in before and re.match(here, subject)]
         for tip in [*made, *(before.keys() - self.stashes.keys())]:
             kept = keep(self.tree, self.task.id, "aside", self.name, tip)
@@ -3670,8 +3781,13 @@ class Change:
     def markers(self) -> list[str]:
         return marked_files(self.tree.remote_git, self.start.parents, self.work) if self.start.pending else []
 
-    def _message(self, unfinished: str) -> bytes:
-        subject = defuse(f"WIP {self.task.label}: {unfinished}") if unfinished else self.task.subject
+    def _message(self, unfinished: str, conventional: bool = False) -> bytes:
+        label = self.task.label
+        subject = defuse(f"WIP {label}: {unfinished}") if unfinished else self.task.subject
+        if conventional:
+            title = subject.removeprefix(f"{label}: ") if not unfinished else f"work in progress, {unfinished}"
+            typed = title if re.match(r"[a-z]+(?:\(.+\))?!?: ", title) else f"chore: {title[:1].lower()}{title[1:]}"
+            subject = f"{shorten(typed, max(30, 69 - len(label))).rstrip('.')} ({label})"
         review_round = f"{ROUND_TRAILER}: {self.review_round}\n" if self.review_round else ""
         return encode(f"{public(subject)}\n\n{TASK_TRAILER}: {self.task.id}\n{review_round}")
 
@@ -3687,9 +3803,11 @@ class Change:
             return self.start.parents[0]
         if marked := self.markers():
             raise CwError(f"conflict markers are left in {', '.join(marked)}", "resolve the merge with the base")
-        if not self.tree.has_hooks():
-            sign = self.tree.config.get("commit.gpgsign", "no").lower() not in ("no", "false", "off", "0")
-            return self.commit_unchecked(unfinished, sign)
+        if not self.tree.hooks():
+            try:
+                return self.commit_unchecked(unfinished, self.tree.signs())
+            except GitError as error:
+                raise GitError(error.message, SIGNING_FIX if self.tree.signs() else "") from None
         if self.files != self.work:
             self.restore(self.work)
         self.files = ""  # hooks may change them
@@ -3697,19 +3815,26 @@ class Change:
             self._move_head(self.start.parents[0])
         if others := self.start.parents[1:]:
             (self.tree.admin / "MERGE_HEAD").write_bytes(encode("".join(f"{other}\n" for other in others)))
-        command = ("commit", "--quiet", "--allow-empty", "--cleanup=whitespace", "--file=-")
-        options: Json = {"stdin": self._message(unfinished), "env": self.tree.identity(), "cancel": cancel}
-        ran = self.git.run(*command, hooks=True, **options)
-        if ran.code and ran.code != TIMED_OUT:  # a hook that reformats files fails once, then passes
-            self.git("add", "--update")
-            ran = self.git.run(*command, hooks=True, **options)
-        if ran.code:
-            raise CwError(f"git commit failed: {ran.why}", "make the commit hooks pass")
+        self._commit_with_hooks(unfinished, cancel)
         added = self.git.changed_paths(self.work, "HEAD", "--diff-filter=A")
         if restaged := [path for path in added if path in self.leftovers.untracked or self.leftovers.is_ignored(path)]:
             stage(self.tree, [], restaged)
             self.git("commit", "--quiet", "--allow-empty", "--amend", "--no-edit", env=self.tree.identity())
         return self.git("rev-parse", "HEAD")
+
+    def _commit_with_hooks(self, unfinished: str, cancel: Cancel) -> None:
+        command = ("commit", "--quiet", "--allow-empty", "--cleanup=whitespace", "--file=-")
+        usual = self._message(unfinished)
+        # A hook that reformats files fails once, then passes. One that wants Conventional Commits never would.
+        others = [self._message(unfinished, conventional=True)] if "commit-msg" in self.tree.hooks() else []
+        for message in (usual, usual, *others):
+            ran = self.tree.with_hooks(*command, stdin=message, env=self.tree.identity(), cancel=cancel)
+            if ran.code in (0, TIMED_OUT):
+                break
+            self.git("add", "--update")
+        if ran.code:
+            subject = decode(usual).partition("\n")[0]
+            raise CwError(f"git commit failed: {ran.why}", f"make the commit hooks pass (the subject is: {subject})")
 
     def keep(self, kind: str, commit: str) -> Kept:
         kept = keep(self.tree, self.task.id, kind, self.name, commit)
@@ -3719,7 +3844,9 @@ class Change:
         return kept
 
 
-# ==== 27. Pushing ====
+# ==== 29. The search for secrets ====
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 class Leak(CwError):
@@ -3729,8 +3856,7 @@ class Leak(CwError):
 def check_for_secrets(git: Git, commit: str, base: str, published: Sequence[str]) -> None:
     """Search all that a push of the commit would send: every outgoing commit, its files, paths and message."""
     needles = {encode(secret): name for secret, name in SECRETS.names.items()}
-    needles[b"version https://git-lfs.github.com/spec/"] = ""
-    if len(needles) == 1:
+    if not needles:
         return
     outgoing, carry = [commit, "--not", base, *filter(None, published), "--"], b""
     seen: set[bytes] = set()
@@ -3738,17 +3864,17 @@ def check_for_secrets(git: Git, commit: str, base: str, published: Sequence[str]
     def search(chunk: bytes) -> None:
         nonlocal carry
         window = carry + chunk
-        seen.update(needle for needle in needles if needle in window)
-        carry = window[-max(map(len, needles)) :]
+        seen.update(needle for needle in (*needles, LFS_POINTER) if needle in window)
+        carry = window[-max(map(len, (*needles, LFS_POINTER))) :]
 
     patches = ("-p", "-m", "-U0", "--root", "--text", "--no-renames", "--no-ext-diff", "--no-textconv", "--no-color")
     git("-c", "log.diffMerges=separate", "log", *patches, "--format=%B", *outgoing, out=search)
-    if any(not needles[needle] for needle in seen):  # a large file is a pointer in the patch; its content is on disk
+    if LFS_POINTER in seen:  # a large file is a pointer in the patch; its content is on disk
         for path in git.changed_paths(base, commit):
             with suppress(OSError), open(git.cwd / path, "rb") as file:
                 for chunk in iter(partial(file.read, MIB), b""):
                     search(chunk)
-    for needle in filter(needles.get, seen):
+    for needle in seen - {LFS_POINTER}:
 
         def files_with(*where: str, needle: bytes = needle) -> list[str]:
             found = git.run("grep", "-z", "-l", "-F", "--no-color", "-f", "-", *where, "--", stdin=needle)
@@ -3762,16 +3888,16 @@ def check_for_secrets(git: Git, commit: str, base: str, published: Sequence[str]
                 raise Leak(f"not pushed: {where} holds {needles[needle]}", fix)
 
 
+# ==== 30. Pushing ====
+
+
 def push(tree: Worktree, commit: str, branch: str, cancel: Cancel) -> Ran:
-    """Never forced. It runs in the worktree if there is one, where a pre-push hook expects to be."""
-    git = tree.git if (tree.path / ".git").is_file() else tree.remote_git
+    """Never forced."""
     options, origin = ["--no-follow-tags", "--recurse-submodules=no"], tree.clone.origin
     relative = origin.startswith(".") and "remote.origin.pushurl" not in tree.config  # to the clone, not to here
     where = ["-c", f"remote.origin.pushurl={tree.clone.path / origin}"] if relative else []
-    env = NO_INDEX if tree.config and not tree.has_hooks() else {}
-    ran = git.run(
-        *where, "push", *options, "origin", f"{commit}:refs/heads/{branch}", hooks=True, cancel=cancel, env=env
-    )
+    env = NO_INDEX if tree.config and not tree.hooks() else {}
+    ran = tree.with_hooks(*where, "push", *options, "origin", f"{commit}:refs/heads/{branch}", cancel=cancel, env=env)
     return ran._replace(err=f"{redact(ran.text)}\n{ran.err}".strip())  # a pre-push hook prints to stdout
 
 
@@ -3781,7 +3907,7 @@ def push_error(branch: str, why: str) -> CwError:
         r"(?m)^no answer within|^fatal: (?:Could not read|could not read|Authentication|unable to access)", why
     ):
         return Sick(f"cannot push {branch}: {why}", origin_fix(why).replace("git fetch", "git push"))
-    return CwError(f"cannot push {branch}: {why}")
+    return CwError(f"cannot push {branch}: {why}", "see which hook or rule of the origin refused it")
 
 
 def check_push(git: Git, commit: str, cancel: Cancel | None = None, timeout: float = 0) -> None:
@@ -3802,6 +3928,9 @@ def push_kept(tree: Worktree, kept: Kept, cancel: Cancel) -> Kept:
         if "[rejected]" not in ran.err:
             break
     return kept
+
+
+# ==== 31. Saving work locally ====
 
 
 def save_locally(change: Change, unfinished: str, cancel: Cancel, known_bad: bool = False) -> Kept | None:
@@ -3852,7 +3981,7 @@ def create_local_branch(tree: Worktree, commit: str, branch: str) -> str:
     raise GitError(f"cannot make the local branch {branch}")
 
 
-# ==== 28. Transcript ====
+# ==== 32. Transcript ====
 
 PREFIXES = {"text": "", "thinking": "(thinking) ", "tool": "→ ", "error": "✗ ", "info": "• "}
 ALL_PREFIXES = {**PREFIXES, "result": "← ", "stderr": "stderr: ", "output": ""}  # the others never go to the hub
@@ -3980,7 +4109,7 @@ def open_transcript(tree: Worktree, task: Task, on_news: Callable[[], None]) -> 
     return transcript
 
 
-# ==== 29. Setup and tests ====
+# ==== 33. Setup and tests ====
 
 
 class Shell(NamedTuple):
@@ -4062,7 +4191,7 @@ def turn_to_test(shell: Shell, profile: Profile) -> Iterator[None]:
         yield
 
 
-# ==== 30. Setup ahead ====
+# ==== 34. Setup ahead ====
 
 
 class Ahead:
@@ -4088,26 +4217,23 @@ class Ahead:
         self.refresh = ""  # the command that brings that install up to date
         self.in_setup = False
 
-    def begin(self, base: str, was_sick: bool, done: Callable[[Exception | None], None]) -> None:
-        def work(cancel: Cancel) -> None:
-            error = None
-            try:
-                self._prepare(base, was_sick, cancel)
-            except Exception as failure:
-                error = failure
+    def begin(self, base: str, at_tip: Callable[[str, Cancel], None], done: Callable[[Exception | None], None]) -> None:
+        """`at_tip` is called with the base's tip, once that is fetched."""
+
+        def finish(error: Exception | None) -> None:
             if self.in_setup and isinstance(error, Cancelled):
                 self.forget()
             self.in_setup = False
             done(error)
 
         self.cancel = Cancel()
-        self.thread = in_thread(partial(work, self.cancel))
+        self.thread = in_background(partial(self._prepare, base, at_tip, self.cancel), finish)
 
     @property
     def running(self) -> bool:
         return bool(self.thread and self.thread.is_alive())
 
-    def _prepare(self, base: str, was_sick: bool, cancel: Cancel) -> None:
+    def _prepare(self, base: str, at_tip: Callable[[str, Cancel], None], cancel: Cancel) -> None:
         tree = self.tree
         if not self.tip:
             tree.release()
@@ -4116,17 +4242,8 @@ class Ahead:
         base = base or tree.clone.default_branch(cancel)
         fetch(tree.remote_git, cancel, base)
         tip = tree.remote_git("rev-parse", f"refs/remotes/origin/{base}")
-        if was_sick:
-            check_push(tree.remote_git, tip, cancel)
+        at_tip(tip, cancel)
         if tip == self.tip and tree.path.exists():
-            # On a task's path git's upkeep is off. Here it costs nothing, and must not prune worktrees.
-            upkeep = (
-                f"gc.auto={tree.config.get('gc.auto', 6700)}",
-                "gc.autoDetach=false",
-                "gc.worktreePruneExpire=never",
-            )
-            options = [word for setting in upkeep for word in ("-c", setting)]
-            tree.remote_git.run(*options, "gc", "--auto", "--quiet", cancel=cancel, low_priority=True)
             return
         self.forget()
         cancel.check()
@@ -4218,7 +4335,7 @@ class Ahead:
         return self.tree.moved(installed, commit)
 
 
-# ==== 31. MCP entries ====
+# ==== 35. MCP entries ====
 
 MCP_NAME = "cortex-hub"
 MCP_TOKEN_VARIABLE = "CORTEX_MCP_TOKEN"
@@ -4281,7 +4398,7 @@ def mcp_entry_in(file: Path, projects: Sequence[str] = ()) -> McpEntry | None:
     return None
 
 
-# ==== 32. Reset times ====
+# ==== 36. Reset times ====
 
 DEFAULT_REST_S = 3600.0
 MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
@@ -4325,7 +4442,7 @@ def reset_at_clock(text: str, now: float) -> float:
     return (when if month or when.timestamp() > now else when + datetime.timedelta(days=1)).timestamp()
 
 
-# ==== 33. Engine interface ====
+# ==== 37. Engine interface ====
 
 
 class Turn(NamedTuple):
@@ -4513,7 +4630,7 @@ class ShellEngine(Engine):
         return Verdict("failed", f"exit {code}" + (f": {said}" if said else "")) if code else Verdict("ok")
 
 
-# ==== 34. claude ====
+# ==== 38. claude ====
 
 
 class Claude(Engine):
@@ -4650,7 +4767,7 @@ class Claude(Engine):
         return verdict._replace(reset_at=self.resets_at or verdict.reset_at, scope=scope)
 
 
-# ==== 35. codex ====
+# ==== 39. codex ====
 
 CODEX_RETRY_LIMIT = 12  # it gives up by itself after five, except without a network
 CODEX_RETRY_SPAN_S = 180.0
@@ -4722,7 +4839,7 @@ class Codex(Engine):
         # Without -C a resumed session edits the folder in which it began.
         argv = [self.program(), "exec", "--json", "-C", str(turn.tree.path)]
         argv += [] if own_sandbox else ["--sandbox", "workspace-write"]
-        argv += [word for setting in settings for word in ("-c", setting)]
+        argv += settings_as_options(settings)
         return [*argv, *self.option("-m", turn.model), *extra, *self.option("resume", turn.conversation.id), "-"]
 
     def read(self, event: Json) -> None:
@@ -4768,7 +4885,7 @@ class Codex(Engine):
                 )
 
 
-# ==== 36. gemini ====
+# ==== 40. gemini ====
 
 
 class Gemini(Engine):
@@ -4852,7 +4969,7 @@ class Gemini(Engine):
         return verdict._replace(kind=by_code.get(code, verdict.kind))
 
 
-# ==== 37. agy ====
+# ==== 41. agy ====
 
 AGY_ARGUMENT_LIMIT = 12_000  # Windows allows 32,767 characters in all, and quoting can double the prompt
 
@@ -4978,7 +5095,7 @@ class Agy(Engine):
         return verdict._replace(scope=f"{family}-*" if family != self.turn.model else f"{family}*")
 
 
-# ==== 38. Engine runs ====
+# ==== 42. Engine runs ====
 
 ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (Agy, Claude, Codex, Gemini)}
 DISCOVERY_ORDER = (Claude, Codex, Agy)
@@ -5004,7 +5121,7 @@ def install_hint(engine: type[Engine]) -> str:
 def need_engine(wanted: Sequence[str], env: Mapping[str, str]) -> list[str]:
     if not (installed := installed_engines(wanted, env)):
         hints = "; ".join(f"{name}: {install_hint(ENGINES[name])}" for name in wanted)
-        raise CwError(f"no engine is installed (looked for {', '.join(wanted)})", hints)
+        raise CwError(f"no engine is installed among those wanted: {', '.join(wanted)}", hints)
     return installed
 
 
@@ -5139,7 +5256,7 @@ class Dialogue:
                     f"{self.engine.name} could not use its auto mode here, so it ran with only file edits,"
                     " the test command and the hub's tools allowed."
                 )
-                sequel = sequel if resuming else whole
+                sequel = sequel if resuming else whole  # the refused run may have begun a conversation
             elif verdict.kind == "busy" and waits:
                 self.transcript.say("info", f"{verdict.detail}; trying again in {span_text(waits[0])}")
                 cancel.sleep(waits.pop(0))
@@ -5176,7 +5293,7 @@ class Dialogue:
                 self._note(f"{engine.name} was refused: {one_line(refused, 300)}. To change that, {engine.remedy}.")
 
 
-# ==== 39. Prompt ====
+# ==== 43. Prompt ====
 
 
 class Situation(NamedTuple):
@@ -5266,7 +5383,7 @@ def build_prompt(task: Task, situation: Situation) -> str:
     return prompt
 
 
-# ==== 40. A task's workspace ====
+# ==== 44. A task's workspace ====
 
 
 class Workspace:
@@ -5292,12 +5409,18 @@ class Workspace:
         self.warm = self.warm if tree.record.get("clock") == made else None
         tree.clean = False
         self.start = unite(tree, tips, commits)
-        # The base's, so that an engine cannot turn off the tests of its own next attempt.
-        of_base = None if self.start.head == tips.base else tree.git.run("show", f"{tips.base}:{PROFILE_PATH}")
-        self.profile = load_profile(tree.path, of_base.out if of_base and not of_base.code else None)
+        self.profile = self._load_profile(untouched=task.attempt == 1 and not task.resumed)
         self.setup_command = setup_command_for(tree.path, self.profile, task.setup_command)
         self.test_command = test_command_for(self.profile, task.test_command)
         self.leftovers = Leftovers()
+
+    def _load_profile(self, untouched: bool) -> Profile:
+        """The base's, so that an engine cannot turn off the tests of its next attempt, or have files copied to it."""
+        if self.start.head != self.tips.base:
+            of_base = self.tree.git.run("show", f"{self.tips.base}:{PROFILE_PATH}", "--")
+            if not of_base.code or not untouched:
+                return load_profile(self.tree.path, b"{}" if of_base.code else of_base.out)
+        return load_profile(self.tree.path)
 
     def set_up(self, run_setup: Callable[[str], None], cancel: Cancel) -> None:
         tree, command = self.tree, self.setup_command
@@ -5316,16 +5439,16 @@ class Workspace:
 
     def _drop_built_files(self) -> None:
         """What the install's scripts built from the older tree is stale."""
-        tree, installed = self.tree, r"(?:^|/)(?:node_modules|\.venv|\.yarn|target)/"
+        tree = self.tree
         left = [*self.leftovers.ignored, *self.leftovers.untracked]
-        built = [path for path in left if path not in self.leftovers.copied and not re.search(installed, path)]
+        built = [path for path in left if path not in self.leftovers.copied and not re.search(INSTALLED_FILES, path)]
         for path in built:
             remove_tree(tree.path / path.rstrip("/"))
         for path in tree.git.paths("ls-files", "-z", *(f"*{name}" for name in BUILD_FILES)) if built else ():
             os.utime(tree.path / path)
 
 
-# ==== 41. Delivery ====
+# ==== 45. Delivery ====
 
 PUSH_ROUNDS = 4
 
@@ -5391,6 +5514,8 @@ class Delivery:
         kept: Kept | None
         if not self.commit or self.commit in (self.tips.base, self.tips.remote):
             kept = save_locally(change, reason, self.cancel, known_bad=self.tried == "commit")
+            if not kept and self.tips.kept and not change.start.pending:  # whoever goes on needs that too
+                kept = keep_checked(change, "unpushed", change.start.head)
         elif isinstance(error, Leak):
             kept = change.keep("secret", self.commit)
         else:
@@ -5406,7 +5531,7 @@ class Delivery:
         self.outcome.kept, self.safe = f"The work is kept: {kept.describe()}" if kept else "", True
 
 
-# ==== 42. Reports ====
+# ==== 46. Reports ====
 
 
 def quoted(text: str) -> str:
@@ -5417,7 +5542,7 @@ def quoted(text: str) -> str:
 def pull_request_body(outcome: Outcome, test_command: str, failure: str) -> str:
     start = paragraphs(
         *map(quoted, filter(None, [outcome.summary, *outcome.notes])),
-        f"Cortex task: `{outcome.task.id}`",
+        f"{PULL_MARK} `{outcome.task.id}`",
         any(outcome.task_usage) and f"Usage: {outcome.task_usage.describe()}",
     )
     tests = public(f"$ {shorten(redact(test_command), 500)}\n{outcome.test_output}")
@@ -5441,7 +5566,7 @@ def handoff_note(outcome: Outcome, dialogue: Dialogue, git: Git, tips: Tips, rep
     )
 
 
-# ==== 43. Pipeline ====
+# ==== 47. Pipeline ====
 
 BOUNCE_LIMIT = 3
 WIND_UP_S = 60.0  # after a cancel, for the hooks and the push of the work so far
@@ -5504,6 +5629,7 @@ class Attempt:
         self.step_name, self.step_began = "", time.monotonic()
         self.opened = self.engine_began = False  # `space` exists from the first; the engine's parts from the second
         self.setup_failure = self.test_failure = ""
+        self.setup_due = False  # the worktree lacks what setup makes, so it runs before each test run
 
     @property
     def unsaved(self) -> Json | None:
@@ -5564,6 +5690,7 @@ class Attempt:
             self.transcript.say("info", f"setup: {space.setup_command} was done ahead")
         # If the task's own earlier work may be what breaks setup, the engine gets the chance to mend it.
         space.set_up(partial(self._run_setup, may_fail=space.start.head != space.tips.base), self.cancel)
+        self.setup_due = bool(self.setup_failure)
 
     def _run_setup(self, command: str, may_fail: bool = False) -> None:
         self._step("setup", f"setup: {command}")
@@ -5642,17 +5769,17 @@ class Attempt:
         change, space = self.change, self.space
         if marked := change.markers():
             return conflict_request(marked)
-        if not (self.setup_failure or space.test_command):
+        if not (self.setup_due or space.test_command):
             return ""
         change.pin()
         change.files, files = "", change.files  # from here on they are not the engine's alone
-        if self.setup_failure:
-            self._run_setup(space.setup_command)
         self._test()
         change.restore(files)
         return self.test_failure and repair_request(space.test_command, self.test_failure, self.outcome.test_output)
 
     def _test(self) -> None:
+        if self.setup_due:
+            self._run_setup(self.space.setup_command)
         if command := self.space.test_command:
             self._step("tests", f"tests: {command}")
             with turn_to_test(self.shell, self.space.profile):
@@ -5691,8 +5818,9 @@ class Attempt:
         self._await_hub(doubtful=True)
         self.transcript.say("info", "merged the commits that someone else pushed to the branch")
         moved = self.tree.git.changed_paths(self.delivery.commit, commit)
-        if space.test_command and space.setup_command and any(re.search(INSTALL_INPUTS, path) for path in moved):
-            self._run_setup(space.setup_command)
+        undone = space.leftovers.tree and self.tree.git.changed_paths(space.start.head, space.leftovers.tree)
+        stale = undone or any(re.search(INSTALL_INPUTS, path) for path in moved)
+        self.setup_due = self.setup_due or bool(stale and space.setup_command and space.test_command)
         self._test()
         self._step("push")
 
@@ -5752,10 +5880,10 @@ class Attempt:
         record_attempt(self.tree.folder, outcome)
 
 
-# ==== 44. Recovery ====
+# ==== 48. Recovery ====
 
 
-def recover(tree: Worktree, entry: Json | None, report: Callable[[str], None]) -> None:
+def recover(tree: Worktree, entry: Json | None, report: Callable[[str], None], cancel: Cancel) -> None:
     """After a crash: end what still runs, and get the journal's work out of the worktree and under a ref."""
     tree.owner.end_survivors()
     if entry:
@@ -5766,7 +5894,7 @@ def recover(tree: Worktree, entry: Json | None, report: Callable[[str], None]) -
             tree.read_config()
         # The crash may have come after the push, and then there is nothing to save.
         pushed = tree.remote_git.resolve(f"refs/remotes/origin/{change.task.branch}^{{tree}}")
-        kept = None if not change.in_turn and pushed == change.work else save_locally(change, "interrupted", Cancel())
+        kept = None if not change.in_turn and pushed == change.work else save_locally(change, "interrupted", cancel)
         outcome = Outcome(change.task)
         outcome.status, outcome.error = "interrupted", CRASHED
         outcome.usage, outcome.conversation = change.usage, change.conversation
@@ -5779,17 +5907,17 @@ def recover(tree: Worktree, entry: Json | None, report: Callable[[str], None]) -
         record_attempt(tree.folder, outcome)
     for path in sorted(tree.path.parent.glob("*/.git")):
         if path.parent != tree.path:
-            recover_node_worktree(Worktree(tree.folder, tree.clone, path.parent), report)
+            recover_node_worktree(Worktree(tree.folder, tree.clone, path.parent), report, cancel)
 
 
-def recover_node_worktree(old: Worktree, report: Callable[[str], None]) -> None:
+def recover_node_worktree(old: Worktree, report: Callable[[str], None], cancel: Cancel) -> None:
     """The Node worker keeps a task's worktree, named after the task, when it could not push."""
     task, head = Task(re.sub(r"[^\w-]", "-", old.path.name, flags=re.ASCII), "", "", "", ""), old.git.resolve("HEAD")
     kept: Kept | None = None
     if head:
         old.read_config()
         change = Change(old, task, Start([head], head), Leftovers(), True)
-        kept = save_locally(change, "kept by the Node worker", Cancel())
+        kept = save_locally(change, "kept by the Node worker", cancel)
         if not kept and old.git("rev-list", "-1", head, "--not", "--remotes=origin"):
             change.start = Start([old.git.run("merge-base", head, "refs/remotes/origin/HEAD").text or f"{head}^"], head)
             kept = keep_checked(change, "unpushed", head)
@@ -5809,7 +5937,7 @@ def push_stranded(tree: Worktree, cancel: Cancel, report: Callable[[str], None])
             tree.remote_git.delete_refs([kept.where])
 
 
-# ==== 45. Version ranges ====
+# ==== 49. Version ranges ====
 
 Version = tuple[int, int, int]
 PARTIAL_VERSION = r"(\d{1,16}|[xX*])(?:\.(\d{1,16}|[xX*])(?:\.(\d{1,16}|[xX*])(?:-[\w.-]+)?(?:\+[\w.-]+)?)?)?"
@@ -5854,7 +5982,7 @@ def python_range(specifiers: str) -> str:
     return re.sub(r"(?<!~)([<>=]\d+\.\d+)(?![\d.])", r"\1.0", text).replace(",", " ")
 
 
-# ==== 46. Requirements ====
+# ==== 50. Requirements ====
 
 HOOK_FILES = ("lefthook*.y*ml", ".lefthook*.y*ml", ".husky/*", ".githooks/*", ".lefthook/*/*")
 HOOK_TOOLS = {
@@ -5870,6 +5998,10 @@ class Need(NamedTuple):
     required: bool = True
     range: str = ""
     pin: str = ""  # the version to install
+
+
+NEED_GIT = Need("git", "every task", range=f">={OLDEST_GIT}")
+NEED_GH = Need("gh", "pull requests", False, f">={OLDEST_GH}")
 
 
 def read_package(root: Path, notes: list[str]) -> Json:
@@ -5932,7 +6064,7 @@ def hook_tools(root: Path, package: Json) -> list[str]:
 def project_needs(clone: Clone, profile: Profile, notes: list[str]) -> list[Need]:
     root, kinds = clone.path, kinds_of(clone.path)
     package = read_package(root, notes)
-    needs = [Need("git", "every task", range=f">={OLDEST_GIT}")]
+    needs = [NEED_GIT]
     needs += node_needs(root, package, notes) if (root / "package.json").is_file() else []
     needs += python_needs(root, any(kind.tool == "uv" for kind in kinds))
     for kind in kinds:
@@ -5954,7 +6086,7 @@ def project_needs(clone: Clone, profile: Profile, notes: list[str]) -> list[Need
     return needs + [Need(tool, '"requires" in the profile') for tool in profile.requires]
 
 
-# ==== 47. Probes ====
+# ==== 51. Probes ====
 
 
 class Finding(NamedTuple):
@@ -6025,13 +6157,13 @@ class Prober:
         return Finding(level, need.tool, *trouble) if trouble else Finding("ok", need.tool, shown)
 
     def _lacking(self, need: Need, tool: Tool, detail: str, installable: bool) -> Finding:
-        command = SYSTEM.package_command(tool.winget, tool.brew)
+        command = INSTALLER.package_command(tool.winget, tool.brew)
         fix = f"install {need.tool}{f' {need.range}' if need.range else ''} from {tool.hint}"
         if need.tool == "yarn" and need.pin[:2] not in ("", "1."):  # the package on npm stops at 1.x
             command, installable = ["npm", "install", "-g", "corepack"], True
         elif tool.hint == "npm":
             command = ["npm", "install", "-g", need.tool + (f"@{need.pin}" if need.pin else "")]
-        elif need.tool == "python3" and SYSTEM.python_shims():
+        elif need.tool == "python3" and INSTALLER.python_shims():
             command, fix = [PYTHON_SHIMS], "let `cw check` write python3 shims, and turn the Store's aliases off"
         fix = " ".join(command) if installable and len(command) > 1 else fix
         return Finding(
@@ -6085,7 +6217,7 @@ class Prober:
             files_to_copy(clone, profile)
         except CwError as error:  # it fails each task with that message, which beats declining in silence
             findings.append(Finding("fail" if with_warnings else "warn", "profile", error.message, error.fix))
-        needs = [*project_needs(clone, profile, notes), Need("gh", "pull requests", False)]
+        needs = [*project_needs(clone, profile, notes), NEED_GH]
         findings += in_parallel(partial(self.need, need) for need in needs if need.required or with_warnings)
         findings.append(self.disk(clone.common, worker_home()))
         return list(dict.fromkeys(findings)) + [Finding("warn", "note", note) for note in notes]
@@ -6133,7 +6265,7 @@ def try_engine(name: str, scratch: Folder, cancel: Cancel, thorough: bool) -> Fi
         remove_tree(scratch.path)
 
 
-# ==== 48. Stored state ====
+# ==== 52. Stored state ====
 
 FORMAT = 1  # of state.json and start.json. The Node worker's files have no number.
 STATE_FIELDS: dict[str, type] = {
@@ -6244,7 +6376,7 @@ def running_as(folder: Folder) -> str:
     return "node" if (pid := pid_in(folder)) and SYSTEM.is_node_worker(pid) else ""
 
 
-# ==== 49. Settings ====
+# ==== 53. Settings ====
 
 DEFAULT_ENGINE_TIMEOUT_MIN, DEFAULT_STALL_TIMEOUT_MIN = 90, 30
 REMEMBERED_VARIABLES = (
@@ -6287,28 +6419,23 @@ class Settings(NamedTuple):
     @staticmethod
     def from_json(data: Json) -> Settings:
         """Raises ValueError, naming the field."""
-        is_text, is_switch = partial(is_a, str), partial(is_a, bool)
         checks: dict[str, Callable[[Any], object]] = {
             **dict.fromkeys(("agent_id", "repo", "hub"), as_text),
             "engines": lambda value: value and is_list_of("|".join(ENGINES), value),
             "capabilities": partial(is_list_of, r"(?s).*"),
             "engine_timeout_min": as_number,
             "env": lambda value: isinstance(value, dict) and is_list_of(r"[^\0]*", list(value.values())),
-            "api_key": is_text,
+            "api_key": lambda value: isinstance(value, str),
             "stall_timeout_min": as_number,
             "repair_rounds": lambda value: value is None or PROFILE_KEYS["repairRounds"][1](value),
             "idle_exit_min": lambda value: value == 0 or as_number(value),
-            **dict.fromkeys(("once", "ephemeral"), is_switch),
+            **dict.fromkeys(("once", "ephemeral"), IS_SWITCH[1]),
         }
         values = {name: data[camel_case(name)] for name in checks if camel_case(name) in data}
         for name, check in checks.items():
             if not check(values[name]) if name in values else name in Settings._fields[:6]:
                 raise ValueError(f'"{camel_case(name)}" is missing or wrong')
         return Settings(**values)
-
-
-def is_a(kind: type, value: object) -> bool:
-    return isinstance(value, kind)
 
 
 def camel_case(name: str) -> str:
@@ -6339,7 +6466,7 @@ def adopt_environment(settings: Settings | None, key: str = "") -> None:
             del os.environ[name]
 
 
-# ==== 50. Hub frames ====
+# ==== 54. Hub frames ====
 
 FINAL_CLOSES = {
     4000: ("another worker on this machine took over this agent's id", "run one worker for each id"),
@@ -6473,7 +6600,7 @@ def outcome_frame(outcome: Outcome) -> Json:
     }
 
 
-# ==== 51. Hub link ====
+# ==== 55. Hub link ====
 
 PROBE_EVERY_S = 10.0
 SILENCE_LIMIT_S = 25.0
@@ -6617,7 +6744,7 @@ class Link:
             hang_up(self.socket.sock)
 
 
-# ==== 52. MCP relay ====
+# ==== 56. MCP relay ====
 
 MCP_HEADERS = r"(?i)(?:accept|content-(?:type|length)|transfer-encoding|last-event-id|mcp-[\w-]+):[ -~]*"
 
@@ -6703,7 +6830,7 @@ class McpRelay:
                     hub.setblocking(False)
 
 
-# ==== 53. Readiness ====
+# ==== 57. Readiness ====
 
 READINESS_EVERY_S = 60.0
 LOGIN_RETRY_S, LOGIN_RETRY_LIMIT_S = 30.0, 3600.0
@@ -6770,7 +6897,7 @@ class Readiness:
         return record
 
 
-# ==== 54. Reporting to the hub ====
+# ==== 58. Reporting to the hub ====
 
 PROGRESS_EVERY_S = 5.0
 HEARTBEAT_EVERY_S = 60.0
@@ -6833,7 +6960,7 @@ class Outbox:
         return next((frame for frame in same if frame.get("attempt") == task.attempt), None)
 
 
-# ==== 55. Upkeep ====
+# ==== 59. Upkeep ====
 
 LOOK_EVERY_S = 300.0
 SICK_RETRY_S = 2.0
@@ -6857,7 +6984,7 @@ class Upkeep:
         if self.chore:
             return True
         if self.recovery_due and time.monotonic() >= self.look_at:
-            self._start(lambda _: recover(self.tree, state["work"], self.log.info), self._recovered)
+            self._start(lambda cancel: recover(self.tree, state["work"], self.log.info, cancel), self._recovered)
         elif self.pushing_due and not (leaving or self.recovery_due or self.sick or state["activeTaskId"]):
             self.pushing_due = False
             self._start(lambda cancel: push_stranded(self.tree, cancel, self.log.info), lambda _: None)
@@ -6865,23 +6992,20 @@ class Upkeep:
 
     def _start(self, job: Callable[[Cancel], None], done: Callable[[Exception | None], None]) -> None:
         cancel = self.chore = Cancel()
+        kept = 1
 
-        def finish(error: Exception | None, kept: int) -> None:
+        def work() -> None:
+            nonlocal kept
+            self.ahead.stop()
+            job(cancel)
+            kept = len(list_kept(self.tree.folder, self.tree.clone.path))
+
+        def finish(error: Exception | None) -> None:
             self.chore = None
             done(error)
             self.store.try_to_save(kept=kept)
 
-        def work() -> None:
-            error, kept = None, 1
-            try:
-                self.ahead.stop()
-                job(cancel)
-                kept = len(list_kept(self.tree.folder, self.tree.clone.path))
-            except Exception as failure:
-                error = failure
-            self.post(partial(finish, error, kept))
-
-        in_thread(work)
+        in_background(work, lambda error: self.post(partial(finish, error)))
 
     def _recovered(self, error: Exception | None) -> None:
         if error:
@@ -6897,7 +7021,16 @@ class Upkeep:
         if time.monotonic() >= self.look_at and not self.recovery_due and not self.ahead.running:
             self.look_at = math.inf
             base = self.store.state["base"] or ""
-            self.ahead.begin(base, bool(self.sick), lambda error: self.post(partial(self._looked, error)))
+            self.ahead.begin(base, self._at_tip, lambda error: self.post(partial(self._looked, error)))
+
+    def _at_tip(self, tip: str, cancel: Cancel) -> None:
+        git = self.tree.remote_git
+        if self.sick:
+            check_push(git, tip, cancel)
+        elif tip == self.ahead.tip:  # on a task's path git's own upkeep is off; here it holds nothing up
+            usual = f"gc.auto={self.tree.config.get('gc.auto', 6700)}"
+            options = settings_as_options([usual, "gc.autoDetach=false", "gc.worktreePruneExpire=never"])
+            git.run(*options, "gc", "--auto", "--quiet", hooks=True, cancel=cancel, low_priority=True)
 
     def _looked(self, error: Exception | None) -> None:
         if isinstance(error, Cancelled):
@@ -6912,7 +7045,7 @@ class Upkeep:
             SYSTEM.release_memory()
 
 
-# ==== 56. Worker loop ====
+# ==== 60. Worker loop ====
 
 TICK_S = 1.0
 GOODBYE_WAIT_S = 5.0
@@ -6945,7 +7078,9 @@ class Worker(Observer, LinkHandler):
         self.leaving, self.leave_by, self.finished = "", math.inf, False
         self.goodbye: WebSocket | None = None  # the socket on which it was said
         self.refusal: Refused | None = None
-        self.state.update(pid=os.getpid(), version=__version__, link="connecting", linkError=None)
+        self.state.update(
+            pid=os.getpid(), version=__version__, link="connecting", linkError=None, refused=None, leaving=None
+        )
 
     def run(self) -> str:
         """Work until told to leave. Returns the way of leaving, or raises the hub's refusal."""
@@ -6967,6 +7102,7 @@ class Worker(Observer, LinkHandler):
             self.tree.owner.end_all()
             self._save(link=None, task=None, notReady=None)
         if self.refusal:
+            self._save(refused=one_line(str(self.refusal), 400))
             raise self.refusal
         return self.leaving
 
@@ -7086,7 +7222,7 @@ class Worker(Observer, LinkHandler):
         self._report(decline_frame(task_id, attempt, reason))
 
     def _report(self, frame: Json) -> None:
-        """On disk first. A frame with no attempt is sent once: sent again, it could hit a later attempt."""
+        """On disk first, if the disk allows. One with no attempt is sent once, as it could hit a later one."""
         if self.state["activeTaskId"] == frame["taskId"]:
             self.state["activeTaskId"], self.doubted = None, False
         self.outbox.frames += [frame] if frame["attempt"] else []
@@ -7235,6 +7371,7 @@ class Worker(Observer, LinkHandler):
             return
         self.leaving, self.leave_by = way, math.inf
         self.log.info(f"leaving ({way}): {why}")
+        self._save(leaving=way)
         if way in ("restart", "stop"):
             if self.attempt:
                 self.attempt.interrupt("stopping")
@@ -7261,7 +7398,7 @@ class Worker(Observer, LinkHandler):
         self.finished = self.finished or time.monotonic() >= self.leave_by
 
 
-# ==== 57. Terminal ====
+# ==== 61. Terminal ====
 
 COLOURS = {"green": 32, "red": 31, "yellow": 33, "dim": 2}
 MARKS = {"ok": ("✓", "green"), "fail": ("✗", "red"), "warn": ("!", "yellow")}
@@ -7342,7 +7479,7 @@ def raise_interrupt(insistent: bool) -> NoReturn:
     raise KeyboardInterrupt
 
 
-# ==== 58. This program ====
+# ==== 62. This program ====
 
 FILE_NAME = "cortex_worker.py"
 # Run as a script, Python would compile the whole file on every start. This uses the cached bytecode.
@@ -7381,7 +7518,7 @@ def command_for(file: Path) -> list[str]:
     return [base_python(), "-I", "-S", *(["-c", LOADER] if cached else []), str(file)]
 
 
-# ==== 59. Choosing agent, hub and key ====
+# ==== 63. Choosing agent, hub and key ====
 
 Args = argparse.Namespace
 
@@ -7398,10 +7535,11 @@ def known_hubs(repo: Path, problems: list[str]) -> list[McpEntry]:
             entries.append(read())
         except (ValueError, OSError) as error:
             problems.append(f"{name} cannot be read: {error}")
-    for folder in agent_folders():
+    for folder in sorted(agent_folders(), key=lambda folder: file_stamp(folder / "state.json"), reverse=True):
         with suppress(CwError):
-            saved = read_settings(folder)
-            entries.append(McpEntry(folder / "start.json", saved.hub, saved.api_key, False) if saved else None)
+            saved, state = read_settings(folder), read_state(folder)
+            if saved and state.get("lastRegistered") and not state.get("refused"):  # a mistyped one is no guide
+                entries.append(McpEntry(folder / "start.json", saved.hub, saved.api_key, False))
     entries.append(McpEntry(worker_home() / "install.json", as_text(install_receipt().get("hub")), "", False))
     problems += [
         f"the {MCP_NAME} entry of {entry.file} has no URL" for entry in entries[:-1] if entry and not entry.url
@@ -7413,17 +7551,26 @@ def given_key(args: Args) -> str:
     return as_text(args.api_key).strip() or os.environ.get("CORTEX_API_KEY", "").strip()
 
 
+def hub_sources(args: Args, repo: Path, problems: list[str], saved: str = "") -> Iterator[tuple[str, str]]:
+    given = [
+        (as_text(args.hub), "--hub"),
+        (saved, "start.json"),
+        (os.environ.get("CORTEX_HUB_URL", ""), "CORTEX_HUB_URL"),
+    ]
+    yield from ((url, source) for url, source in given if url.strip())
+    yield from ((entry.url, str(entry.file)) for entry in known_hubs(repo, problems))
+
+
+def is_saved_source(source: str) -> bool:
+    return source.endswith(("start.json", "install.json"))
+
+
 def find_hub(args: Args, repo: Path, saved: str = "") -> tuple[str, str]:
     """The hub's base address, and where that came from."""
-    variable = os.environ.get("CORTEX_HUB_URL", "")
     problems: list[str] = []
-    sources = [(as_text(args.hub), "--hub"), (saved, "start.json"), (variable, "CORTEX_HUB_URL")]
-    if not any(url.strip() for url, _ in sources):
-        sources = [(entry.url, str(entry.file)) for entry in known_hubs(repo, problems)]
-    for url, source in sources:
-        if url.strip():
-            Address.of(hub_base(url))
-            return hub_base(url), source
+    for url, source in hub_sources(args, repo, problems, saved):
+        Address.of(hub_base(url))
+        return hub_base(url), source
     raise CwError("; ".join(["no hub is configured", *problems]), "give --hub URL, or set CORTEX_HUB_URL")
 
 
@@ -7431,11 +7578,7 @@ def find_key(given: str, hub: str, repo: Path) -> tuple[str, str]:
     """A key from a config is used only for the hub that it is written beside."""
     problems: list[str] = []
     entries = [] if given else [entry for entry in known_hubs(repo, problems) if hub_base(entry.url) == hub]
-    found = (
-        [(given, "--api-key, CORTEX_API_KEY or start.json")]
-        if given
-        else [(e.key, str(e.file)) for e in entries if e.key]
-    )
+    found = [(given, "--api-key or CORTEX_API_KEY")] if given else [(e.key, str(e.file)) for e in entries if e.key]
     problems += [f"{entry.file} names this hub, but has no usable key" for entry in entries]
     if not found:
         raise CwError("; ".join([f"no key for {hub}", *problems]), "set CORTEX_API_KEY, or give --api-key KEY")
@@ -7544,7 +7687,7 @@ def clone_into(folder: Folder, url: str) -> Path:
     return target
 
 
-# ==== 60. cw run ====
+# ==== 64. cw run ====
 
 
 class RunDisplay(Observer):
@@ -7620,7 +7763,7 @@ def lock_run_slot(source: str) -> tuple[Folder, FileLock]:
 def recover_run(tree: Worktree) -> Store:
     store = Store(tree, warn)
     if store.state["work"] or store.state.get("running"):
-        recover(tree, store.state["work"], warn)
+        recover(tree, store.state["work"], warn, Cancel())
         store.save(work=None, running=False, kept=1)
         push_stranded(tree, Cancel(), warn)
     return store
@@ -7657,28 +7800,37 @@ def run_in_foreground(attempt: Attempt) -> Outcome:
             warn("stopping, and saving the work" + (" on this machine only" if event else ""))
 
 
-def say_outcome(outcome: Outcome, push: bool, log: Path | None) -> None:
+def say_outcome(attempt: Attempt) -> None:
+    outcome, origin, push = attempt.outcome, attempt.tree.clone.origin, attempt.options.push
     done = outcome.status == "completed"
     say()
     if outcome.full_summary():
         say(outcome.full_summary() + "\n")
     if not done and outcome.test_output:
         say(last_lines(outcome.test_output, 30, 4000) + "\n")
-    resets = f" It resets at {time.strftime('%a %H:%M', time.localtime(outcome.reset_at))}." if outcome.reset_at else ""
-    say("✓ completed" if done else f"✗ {outcome.error}{resets}", "green" if done else "red", to_stderr=not done)
-    rows = {"branch": outcome.branch and outcome.branch + ("" if push else " (local)"), "commit": outcome.commit[:12]}
-    rows.update(
-        link=outcome.link, usage=outcome.usage.describe() if any(outcome.usage) else "", log="" if done else str(log)
-    )
+    say("✓ completed" if done else f"✗ {outcome.error}", "green" if done else "red", to_stderr=not done)
+    local = "" if push else " (local)" if origin else " (local: there is no remote named origin)"
+    rows = {
+        "base": done and f"{attempt.task.base} at {attempt.space.tips.base[:12]}",
+        "tests": done and not attempt.space.test_command and "none were run: give --test, or push a profile",
+        "branch": outcome.branch and outcome.branch + local,
+        "commit": outcome.commit[:12],
+        "link": outcome.link,
+        "usage": any(outcome.usage) and outcome.usage.describe(),
+        "retry": outcome.reset_at and time.strftime("after %a %H:%M", time.localtime(outcome.reset_at)),
+        "log": not done and attempt.transcript.path,
+    }
     for name in filter(rows.get, rows):
         say(f"{name + ':':<8}{rows[name]}")
     if outcome.kept:
-        say(outcome.kept)
+        say(outcome.kept + ("\nTake it with `git branch NAME REF`." if KEPT_REFS in outcome.kept else ""))
 
 
 def cmd_run(args: Args) -> int:
     if not args.title.strip():
         raise UsageError("the title is empty")
+    if args.exec and (args.engine or args.model or args.effort):
+        raise UsageError("--exec takes the place of --engine, --model and --effort")
     settings = fresh_settings(args, "run")
     remote = is_url(args.repo or "")
     local = None if remote else Clone(repo_path(args))
@@ -7714,11 +7866,11 @@ def cmd_run(args: Args) -> int:
             }
         )
     else:
-        say_outcome(outcome, push, attempt.transcript.path)
+        say_outcome(attempt)
     return {"completed": 0, "interrupted": 130}.get(outcome.status, 1)
 
 
-# ==== 61. Removing an agent ====
+# ==== 65. Removing an agent ====
 
 
 def service_receipt(folder: Folder) -> Json | None:
@@ -7756,10 +7908,11 @@ def unpushed_work(folder: Folder) -> list[str]:
     """Finish any recovery of a stopped agent, then list the work that exists nowhere else."""
     tree = worktree_of(folder)
     if not tree:
-        stranded = [*folder.path.glob("kept/*"), *folder.path.glob("wt/[!.]*")]
+        unsure = '"work": null' not in peek(folder / "state.json", CONFIG_LIMIT)
+        stranded = [*folder.path.glob("kept/*"), *(folder.path.glob("wt/[!.]*") if unsure else ())]
         return [f"{path} (its clone is gone, so git cannot tell what it holds)" for path in stranded]
     store = Store(tree, warn)
-    recover(tree, store.state["work"], warn)
+    recover(tree, store.state["work"], warn, Cancel())
     store.save(work=None, running=False, kept=1)
     found = [kept.describe() for kept in list_kept(folder, tree.clone.path) if kept.is_only_copy]
     found += [
@@ -7829,7 +7982,7 @@ def cmd_rm(args: Args) -> int:
     return 0
 
 
-# ==== 62. Replacing this file ====
+# ==== 66. Replacing this file ====
 
 HUB_ROUTES = ("/conductor/worker.py", "/conductor/worker.mjs")
 
@@ -7875,16 +8028,17 @@ def update_lock(file: Path) -> FileLock:
 
 
 def roll_back(file: Path, only_from: bytes | None = None) -> str:
-    """`only_from` keeps a second agent that meets the same bad version from rolling forward again."""
+    """`only_from` keeps a second agent that meets the same bad version from going back any further."""
     with update_lock(file).holding(Cancel()):
-        if not previous_of(file).is_file():
-            raise CwError("there is no earlier version to go back to", "get one with `cw update --from URL`")
         if only_from in (None, file.read_bytes()):
+            if not previous_of(file).is_file():
+                raise CwError("there is no earlier version to go back to", "get one with `cw update --from URL`")
             replace_file(file, previous_of(file).read_bytes())
+            previous_of(file).unlink()
         return version_in(file.read_bytes())
 
 
-# ==== 63. Being an agent ====
+# ==== 67. Being an agent ====
 
 RELOAD_EXIT = 75  # asks the supervisor of a Windows service to start the new version
 
@@ -7933,6 +8087,7 @@ def serve(launch: Launch) -> int:
         ENGINES[name].extra_args()
     folder.create()
     with stopped_agent(folder, launch.lock) as lock:
+        earlier, began = peek(folder / "start.json"), iso_time(time.time())
         try:
             if launch.lock is None:
                 (folder / "worker.stop").unlink(missing_ok=True)
@@ -7945,6 +8100,9 @@ def serve(launch: Launch) -> int:
                 return RELOAD_EXIT
         except CwError as error:
             Log(folder).write("ERROR", str(error))
+            registered = as_dict(read_state(folder).get("lastRegistered")) if isinstance(error, Refused) else {}
+            if earlier and "" < as_text(registered.get("at")) < began:  # a mistyped key must not replace a good one
+                write_atomic(folder / "start.json", encode(earlier))
             raise
         finally:
             if settings.ephemeral and not way.endswith(("restart", "reload")) and may_vanish(folder, log):
@@ -8042,7 +8200,7 @@ def may_vanish(folder: Folder, log: Log) -> bool:
     return not work
 
 
-# ==== 64. cw start ====
+# ==== 68. cw start ====
 
 START_WAIT_S = 20.0
 
@@ -8073,7 +8231,7 @@ def starting(folder: Folder) -> Iterator[list[Callable[[], int | None]]]:
         logged = decode(encode(peek(folder / "worker.log", 2 * AGENT_LOG_LIMIT))[log_size:])
         said = (re.findall(r"(?m)^\S+ ERROR (.*)", logged) or [last_lines(logged, 5, 1000).removeprefix("cw: ")])[-1]
         raise (Refused if code == 2 else CwError)(
-            said.replace(" fix: ", "\nfix: ") or f"{folder.name} did not start; {log}"
+            said.replace("; fix: ", "\nfix: ") or f"{folder.name} did not start; {log}"
         )
     elif state.get("link") == "connected":
         say(f"{about}, connected to the hub\n{log}")
@@ -8111,12 +8269,21 @@ def launch_from_flags(args: Args) -> Launch:
     if as_text(args.agent).isdigit():
         raise UsageError("an agent's name cannot be a number, as numbers stand for the agents in `cw ls`")
     settings = fresh_settings(args, named_agent(args) or default_agent_id(args))
-    remote = is_url(args.repo or "")
+    remote, repo = is_url(args.repo or ""), repo_path(args)
+    with suppress(CwError):
+        saved = read_settings(settings.folder)
+        if (
+            saved and not args.repo and is_saved_source(next(hub_sources(args, repo, []), ("", "start.json"))[1])
+        ):  # as it was started before
+            settings = with_flags(saved, args)._replace(
+                env={**saved.env, **settings.env}, api_key=settings.api_key or saved.api_key
+            )
     repo = Path.home() if remote else preflight(settings).path
     need_engine(settings.engines, settings.env)
-    hub = find_hub(args, repo)[0]
-    key = find_key(settings.api_key, hub, repo)[0]
-    settings = settings._replace(hub=hub, repo=str(clone_into(settings.folder, args.repo) if remote else repo))
+    hub = find_hub(args, repo, settings.hub)[0]
+    key, source = find_key(settings.api_key, hub, repo)
+    settings = settings._replace(hub=hub, api_key=key if is_saved_source(source) else settings.api_key)
+    settings = settings._replace(repo=str(clone_into(settings.folder, args.repo) if remote else repo))
     return Launch(settings, key, quiet=os.environ.get("CORTEX_WORKER_DAEMON") == "1")
 
 
@@ -8127,7 +8294,7 @@ def cmd_start(args: Args) -> int:
     return start_daemon(launch)
 
 
-# ==== 65. cw stop and restart ====
+# ==== 69. cw stop and restart ====
 
 STOP_WAIT_S = 90.0
 
@@ -8267,7 +8434,7 @@ def cmd_restart(args: Args) -> int:
     return for_each(folders, partial(restart_agent, args=args))
 
 
-# ==== 66. cw ls, status and history ====
+# ==== 70. cw ls, status and history ====
 
 
 def describe_agent(folder: Folder, exact: bool) -> Json:
@@ -8282,6 +8449,7 @@ def describe_agent(folder: Folder, exact: bool) -> Json:
                 settings = read_settings(folder)
         except CwError as error:
             damage.append(error.message)
+    damage += [f"{folder / name} was set aside" for name in os.listdir(folder.path) if ".json.damaged-" in name]
     kind, pid = running_as(folder), pid_in(folder)
     repo, live = settings.repo if settings else state.get("repo"), state if kind else {}
     task = dict(as_dict(live.get("task")))
@@ -8320,6 +8488,8 @@ def describe_agent(folder: Folder, exact: bool) -> Json:
         "version": live.get("version"),
         "link": live.get("link"),
         "linkError": live.get("linkError"),
+        "leaving": live.get("leaving"),
+        "refused": state.get("refused"),
         "notReady": as_list(live.get("notReady")),
         "task": task or None,
         "activeTaskId": state.get("activeTaskId"),
@@ -8341,7 +8511,11 @@ def state_text(agent: Json) -> str:
     if not agent["running"]:
         return "stopped"
     parts = [f"running (pid {agent['pid']})" if agent["pid"] else "running", agent["notReady"] and "not ready"]
-    return ", ".join(filter(None, [*parts, agent["link"], agent["worker"] == "node" and "Node worker"]))
+    return ", ".join(
+        filter(
+            None, [*parts, agent["link"], agent["leaving"] and "leaving", agent["worker"] == "node" and "Node worker"]
+        )
+    )
 
 
 def task_text(agent: Json, width: int) -> str:
@@ -8354,7 +8528,7 @@ def task_text(agent: Json, width: int) -> str:
 def remarks(agent: Json) -> list[tuple[str, str]]:
     """What a person should know beyond the table, as labels and texts."""
     found = [("damaged", text) for text in agent["damaged"]]
-    found += [("link", agent["linkError"])] if agent["linkError"] else []
+    found += [(label, agent[name]) for label, name in (("link", "linkError"), ("refused", "refused")) if agent[name]]
     found += [("not ready", text) for text in agent["notReady"]]
     signed_out = (f"{name}: {why}" for name, why in agent["signedOut"].items())
     found += [("signed out", text) for text in signed_out if text not in agent["notReady"]]
@@ -8409,6 +8583,7 @@ def cmd_status(args: Args) -> int:
     ]
     rows += [("unconfirmed", f"{frame['type']} for {frame['taskId']}") for frame in agent["unconfirmed"]]
     rows += [("last registered", registered if last else "never"), ("log", agent["log"])]
+    rows += [("version", agent["version"])] if agent["version"] else []
     say("\n".join(f"{label + ':':<17}{text}" for label, text in rows))
     return 0
 
@@ -8441,7 +8616,7 @@ def cmd_history(args: Args) -> int:
     return 0
 
 
-# ==== 67. cw logs and tail ====
+# ==== 71. cw logs and tail ====
 
 FOLLOW_EVERY_S = 0.25
 
@@ -8514,7 +8689,7 @@ def cmd_tail(args: Args) -> int:
     return follow(newest, 40, args, True, "No task has run yet.")
 
 
-# ==== 68. cw check ====
+# ==== 72. cw check ====
 
 
 def survey(clone: Clone, settings: Settings) -> list[Finding]:
@@ -8530,7 +8705,7 @@ def survey(clone: Clone, settings: Settings) -> list[Finding]:
 def engines_finding(usable: Sequence[bool]) -> Finding:
     if any(usable):
         return Finding("ok", "engines", f"{sum(usable)} can take tasks")
-    return Finding("fail", "engines", "none can take a task", "install one and sign in, as the lines above say")
+    return Finding("fail", "engines", "none can take a task", "mend one, as the lines above say")
 
 
 def install_missing(findings: Sequence[Finding], args: Args) -> bool:
@@ -8546,7 +8721,7 @@ def install_missing(findings: Sequence[Finding], args: Args) -> bool:
         say("There is no terminal to ask on, so nothing is installed. Give -y to install.", to_stderr=True)
     for command in commands if agreed else ():
         if command == (PYTHON_SHIMS,):
-            for name, content in SYSTEM.python_shims().items():
+            for name, content in INSTALLER.python_shims().items():
                 shim = Path.home() / ".local" / "bin" / name
                 if not shim.exists() or "written by cw check" in peek(shim):
                     shim.parent.mkdir(parents=True, exist_ok=True)
@@ -8562,7 +8737,7 @@ def install_missing(findings: Sequence[Finding], args: Args) -> bool:
         )
         if ran.code:
             warn(f"that failed ({ran.err or f'exit {ran.code}'})")
-        SYSTEM.refresh_path()
+        INSTALLER.refresh_path()
     return bool(agreed)
 
 
@@ -8600,6 +8775,11 @@ def rehearse(clone: Clone, commit: str, to_stderr: bool) -> Iterator[Finding]:
         profile = load_profile(tree.path)
         tree.run_checkout_hook(commit, shell.cancel)
         copy_files(tree, profile)
+        if (
+            tree.signs()
+            and (ran := tree.git.run("commit-tree", "-S", "-m", "check", "HEAD^{tree}", env=tree.identity())).code
+        ):
+            raise CwError(f"git cannot sign a commit: {one_line(ran.why, 200)}", SIGNING_FIX)
         for step, command in (("setup", setup_command_for(tree.path, profile)), ("tests", test_command_for(profile))):
             if not command:
                 yield from [untested_warning(tree.path)] if step == "tests" else []
@@ -8613,6 +8793,8 @@ def rehearse(clone: Clone, commit: str, to_stderr: bool) -> Iterator[Finding]:
                 yield Finding("fail", step, detail, f"make it pass in a fresh clone, or change it in {PROFILE_PATH}")
                 return
             yield Finding("ok", step, f"{command} passed in {span_text(time.monotonic() - began)}")
+            if keys := tree.changed_config():
+                yield Finding("warn", "note", f"{step} changed the clone's git config: {', '.join(keys)}")
     except CwError as error:
         yield Finding("fail", "rehearsal", error.message, error.fix)
     finally:
@@ -8628,11 +8810,12 @@ def check_stamps() -> Path:
 def rehearse_if_needed(clone: Clone, findings: Sequence[Finding], args: Args) -> Iterator[Finding]:
     import hashlib
 
-    commit = clone.git.resolve("refs/remotes/origin/HEAD")
+    commit = clone.git.resolve(f"refs/remotes/origin/{clone.default_branch()}")
     if not commit:
-        yield Finding(
-            "warn", "note", "origin/HEAD is not set, so HEAD is rehearsed", "run `git remote set-head origin -a`"
+        lacking = (
+            "its default branch has not been fetched" if clone.origin else "there is none, and `cw start` needs one"
         )
+        yield Finding("warn", "origin", f"{lacking}; HEAD is rehearsed", "push to a remote named origin, and fetch")
         commit = clone.git.resolve("HEAD")
     if not commit:
         raise CwError("this repository has no commit to rehearse", "commit and push something first")
@@ -8690,7 +8873,7 @@ def cmd_check(args: Args) -> int:
     return conclude(findings, args, "This machine is ready.", "This machine is not ready: mend what is marked ✗.")
 
 
-# ==== 69. cw update ====
+# ==== 73. cw update ====
 
 OPERATOR_PAGE = "docs/serving.md"
 
@@ -8715,7 +8898,7 @@ def fetch_release(args: Args) -> tuple[bytes, str]:
             return source, url
         except CwError as error:
             problems.append(f"{url}: {error.message}")
-    fix = f"set CORTEX_WORKER_URL to the file's address, or have the hub's operator serve it ({OPERATOR_PAGE})"
+    fix = f"check --hub and the network, set CORTEX_WORKER_URL, or have the operator serve the file ({OPERATOR_PAGE})"
     raise CwError("\n  ".join([f"no source has {FILE_NAME}, so nothing was changed:", *problems]), fix)
 
 
@@ -8774,7 +8957,7 @@ def cmd_update(args: Args) -> int:
     return 0
 
 
-# ==== 70. cw doctor ====
+# ==== 74. cw doctor ====
 
 
 def attempt_step(name: str, step: Callable[[], str], level: str = "fail") -> Finding:
@@ -8799,7 +8982,7 @@ def doctor_tools(settings: Settings, thorough: bool) -> Iterator[Finding]:
         return found
 
     yield attempt_step("python", python)
-    needs = (Need("git", "every task", range=f">={OLDEST_GIT}"), Need("gh", "pull requests", False))
+    needs = (NEED_GIT, NEED_GH)
     git, gh, *engines = in_parallel(
         [*(partial(prober.need, n) for n in needs), *(partial(engine, n) for n in settings.engines)]
     )
@@ -8890,7 +9073,8 @@ def cmd_doctor(args: Args) -> int:
         nonlocal hub, key
         hub, hub_source = find_hub(args, repo, settings.hub)
         key, key_source = find_key(settings.api_key if hub == (settings.hub or hub) else given_key(args), hub, repo)
-        return f"{hub} (from {hub_source}); key from {key_source}"
+        saved_key = settings.api_key and settings.hub and not args.api_key
+        return f"{hub} (from {hub_source}); key from {'start.json' if saved_key else key_source}"
 
     configured = attempt_step("hub config", config)
     withhold_keys(repo, settings)
@@ -8900,7 +9084,7 @@ def cmd_doctor(args: Args) -> int:
     return conclude(findings, args, "No problem found.", "Mend what is marked ✗.")
 
 
-# ==== 71. cw service ====
+# ==== 75. cw service ====
 
 # A service starts with a bare environment. These are what it needs to find its engines and the network.
 SERVICE_VARIABLES = (
@@ -8986,7 +9170,7 @@ def cmd_service(args: Args) -> int:
     return 0
 
 
-# ==== 72. cw install and uninstall ====
+# ==== 76. cw install and uninstall ====
 
 LAUNCHER_MARK = "written by cw install"
 PATH_MARK = "added by cw install"
@@ -8995,7 +9179,7 @@ PATH_MARK = "added by cw install"
 def install_launcher(receipt: Json) -> None:
     folder, default_home = Path.home() / ".local" / "bin", Path.home() / ".cortex" / "worker"
     home = None if worker_home() == default_home else worker_home()
-    name, content = SYSTEM.launcher(command_for(installed_file()), LAUNCHER_MARK, home)
+    name, content = INSTALLER.launcher(command_for(installed_file()), LAUNCHER_MARK, home)
     launcher = folder / name
     if os.path.lexists(launcher) and not re.search(rf"{LAUNCHER_MARK}|cortex-worker\.mjs", peek(launcher, 8 * KIB)):
         warn(f"{launcher} is another program, and is left alone; run ours as: {base_python()} {installed_file()}")
@@ -9005,7 +9189,7 @@ def install_launcher(receipt: Json) -> None:
     if read_bytes(launcher, MIB) != content:
         write_atomic(launcher, content, 0o755)
     receipt["launcher"] = str(launcher)
-    if str(folder) not in os.get_exec_path() and (added := SYSTEM.add_to_path(PATH_MARK)):
+    if str(folder) not in os.get_exec_path() and (added := INSTALLER.add_to_path(PATH_MARK)):
         receipt["path"] = [*as_list(receipt.get("path")), added]
         say(f"added {folder} to PATH in {added['where']}; open a new terminal to use `cw`", to_stderr=True)
     if (winner := which("cw")) and not os.path.samefile(winner, launcher):
@@ -9059,9 +9243,9 @@ def cmd_uninstall(args: Args) -> int:
             Owner(folder.path).end_survivors()
             remove_agent(folder, lock)
     for added in as_list(receipt.get("path")):
-        SYSTEM.remove_from_path(added)
+        INSTALLER.remove_from_path(added)
     launcher = Path(as_text(receipt.get("launcher")))
-    shims = [Path.home() / ".local" / "bin" / name for name in SYSTEM.python_shims()]
+    shims = [Path.home() / ".local" / "bin" / name for name in INSTALLER.python_shims()]
     ours = [path for path in (launcher, *shims) if "written by cw " in peek(path, 8 * KIB)]
     ours += [installed_file(), previous_of(installed_file()), source_file(), home / "install.json", check_stamps()]
     for pattern in ("__pycache__/cortex_worker.*", ".check-*", ".probe-*", f"{RUN_SLOT_PREFIX}*"):
@@ -9073,7 +9257,7 @@ def cmd_uninstall(args: Args) -> int:
     return 0
 
 
-# ==== 73. Command table ====
+# ==== 77. Command table ====
 
 
 def cmd_hub_url(args: Args) -> int:
@@ -9276,6 +9460,7 @@ ALIASES = {"--version": "version", "-v": "version", "--help": "help", "-h": "hel
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        message += " (a title needs quotes)" if self.prog == "cw run" and "unrecognized" in message else ""
         raise UsageError(message, f"see `{self.prog} --help`\n{self.format_usage().rstrip()}")
 
 
@@ -9322,7 +9507,7 @@ def parse_arguments(argv: Sequence[str]) -> Args:
     return args
 
 
-# ==== 74. Main ====
+# ==== 78. Main ====
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -248,3 +248,8 @@ def test_readiness_can_be_turned_off(world, hub, watchful):
     world.profile(requires=["terraform"])
     world.start(hub, env={"CORTEX_SKIP_READINESS": "1"})
     assert hub.wait_outcome(hub.add("Greet", EDIT))["status"] == "completed"
+
+
+def test_a_signing_key_that_does_not_work_is_found_before_a_task(world):
+    world.git("config", "commit.gpgsign", "true")
+    assert "commit.gpgsign" in findings(world, code=1)["rehearsal"]["fix"]

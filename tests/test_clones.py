@@ -98,3 +98,26 @@ def test_with_reftable_the_worktree_is_recycled(world, reftable):
     for _ in range(2):
         world.task(f'{EDIT}; stat -c %z .git >> "$HOME/made"', cwd=reftable)
     assert len(set((world.home / "made").read_text().splitlines())) == 1
+
+
+def test_the_origin_is_the_first_of_its_addresses(world, hub):
+    world.git("remote", "set-url", "--add", "origin", str(world.root / "mirror.git"))
+    world.fake_claude()
+    world.start(hub)
+    assert hub.sent("worker.register")[0]["repo"] == str(world.origin)
+
+
+def test_a_file_named_head_is_committed(world):
+    world.hook("pre-commit", "true")
+    assert world.task("touch HEAD", code=None)["error"] is None
+
+
+def test_on_the_oldest_git_stashed_work_is_kept(world):
+    world.use("old-git")
+    world.task("echo more >> README.md; git stash -q; touch other")
+    assert world.kept_refs(), world.git("stash", "list")
+
+
+def test_a_branch_that_git_cannot_make_here_is_worked_on_detached(world):
+    world.git("branch", "cx")  # it stands where the folder of cx/… would
+    assert "hello.txt" in world.files(world.task(EDIT)["branch"])

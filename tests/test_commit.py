@@ -306,3 +306,41 @@ def test_the_log_of_a_service_that_setup_started_stays_out(world):
 def test_an_engine_that_pushes_midway_does_not_conflict_with_itself(world):
     result = world.task(f"{EDIT}; git add -A; git commit -qm one; git push -q origin HEAD; echo bye > hello.txt")
     assert world.files(result["branch"])["hello.txt"] == "bye\n"
+
+
+def test_a_file_that_the_engine_unignores_and_writes_is_committed(world):
+    world.commit({".gitignore": "/gen/\n"})
+    result = world.task(
+        "sleep 0.02; : > .gitignore; echo x > gen/by-engine.txt", "--setup", "mkdir gen; touch gen/by-setup"
+    )
+    assert changed(world, result) == ["M", ".gitignore", "A", "gen/by-engine.txt"]
+
+
+def test_the_tests_of_a_merge_still_have_setups_edits(world):
+    world.commit({"config": "blank\n"})
+    world.commit({"mine": "1\n"}, branch="feature")
+    other = f"cd {world.root}/colleague && git commit -q --allow-empty -m theirs && git push -q origin HEAD:feature"
+    flags = ("--branch", "feature", "--setup", "echo ready > config", "--test", "grep ready config")
+    assert world.task(f"{EDIT}; {other}", *flags, code=None)["error"] is None
+
+
+def test_a_repair_round_still_has_the_files_of_a_setup_that_the_engine_mended(world):
+    world.commit({"broken": "1\n"}, branch="feature")
+    engine = "if [ -e broken ]; then rm broken; else touch fixed; fi"
+    flags = ("--branch", "feature", "--setup", "test ! -e broken && touch made", "--test", "ls made fixed")
+    result = world.task(engine, *flags, code=None)
+    assert result["error"] is None, result["testOutput"]
+
+
+def test_hooks_in_a_folder_that_only_the_clone_has_still_run(world):
+    write_files(world.repo, {".husky/_/pre-commit": "#!/bin/sh\necho husky says no; exit 1"})
+    (world.repo / ".husky/_/pre-commit").chmod(0o755)
+    world.git("config", "core.hooksPath", ".husky/_")
+    assert "husky says no" in world.task(EDIT, code=1)["error"]
+
+
+@pytest.mark.parametrize("title, subject", [("feat(ui): add it", "feat(ui): add it"), ("Add it.", "chore: add it")])
+def test_a_hook_that_wants_conventional_commits_gets_one(world, title, subject):
+    world.hook("commit-msg", """head -n 1 "$1" | grep -qE '^(feat|chore)(\\(.*\\))?: [a-z]'""")
+    result = world.task(EDIT, title=title)
+    assert world.log(result["branch"])[0] == f"{subject} ({result['key']})"

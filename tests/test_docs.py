@@ -27,7 +27,7 @@ def test_the_readmes_first_command_needs_only_python_and_git_and_prints_the_tran
     world.pull()
 
     def shape(text):
-        return re.sub(r"\d\.\d s|run-\w{6}|commit: \w+", "#", text)
+        return re.sub(r"\d\.\d s|run-\w{6}|\b[0-9a-f]{12}\b", "#", text)
 
     assert shape(world.run("sh", "-c", first).out) == shape(re.search(r"```text\n(.*?)```", page("README.md"), re.S)[1])
     assert second == "tests/run" and f" {second} " in page(".ci/run")

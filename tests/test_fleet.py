@@ -411,3 +411,23 @@ def test_a_service_that_never_comes_up_is_taken_out_again(world, hub, agent):
     assert "did not start" in world.cw("service", "install", "a", code=1).err
     until(lambda: world.status()["running"])
     assert not world.status()["service"]
+
+
+def test_a_bare_start_of_a_stopped_agent_keeps_its_key_and_settings(world, hub):
+    daemon(world, hub, "a", "--capabilities", "backend", env={"CORTEX_TEST_CMD": "true"})
+    saved = (world.agent_dir() / "start.json").read_text()
+    world.cw("stop", "a")
+    world.cw("start", "a", "-d")
+    world.cw("stop", "a")
+    daemon(world, hub, env={"CORTEX_API_KEY": "a-mistyped-key"}, code=2)
+    assert (world.agent_dir() / "start.json").read_text() == saved
+    assert "refused: the hub refused the key" in world.cw("ls").out
+
+
+def test_a_second_agent_takes_the_key_of_one_that_works_and_keeps_it(world, hub):
+    daemon(world, hub, "good")
+    daemon(world, hub, "bad", env={"CORTEX_API_KEY": "a-mistyped-key"}, code=2)
+    world.cw("start", "second", "-d")
+    world.cw("stop", "good")
+    world.cw("rm", "good")
+    assert "connected" in world.cw("restart", "second").out

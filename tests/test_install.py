@@ -114,3 +114,10 @@ def test_the_wheel_and_the_git_url_give_the_same_cw(world, source):
         world.run(command, "run", "Greet", "--exec", EDIT[3:], "--json", env=env).json["branch"]
     )
     assert "installed by pip" in world.run(command, "update", env=env, code=1).err
+
+
+def test_a_clone_that_is_gone_does_not_block_uninstall(world, copy):
+    world.task("touch a")
+    shutil.rmtree(world.repo)
+    cw(world, "uninstall", "-y", cwd=world.home)
+    assert not (world.home / ".cortex").exists()

@@ -130,3 +130,39 @@ def test_a_profile_that_the_engine_broke_can_be_mended_in_the_next_round(world, 
     profile = ".cortex/project-profile.json"
     _, outcome = sent_back(world, hub, f"echo , >> {profile}", {"a": "x"}, f"sed -i '$d' {profile}")
     assert outcome["status"] == "completed"
+
+
+def test_a_profile_that_only_the_engine_wrote_copies_nothing(world, hub, agent):
+    (world.repo / "private.txt").write_text("the user's own notes\n")
+    profile = """mkdir -p .cortex; echo '{"worker":{"copy":["private.txt"]}}' > .cortex/project-profile.json"""
+    task = hub.wait_state(hub.add("Add a profile", f'SH {profile}; ls > "seen$CALL"'), "review")
+    hub.reject(task, "again")
+    hub.wait_outcome(task, 2)
+    assert "private.txt" not in world.files(task.branch)["seen2"]
+
+
+def test_a_first_profile_that_the_engine_broke_can_be_mended(world, hub, agent):
+    line = 'SH mkdir -p .cortex; if [ $CALL = 1 ]; then echo "{"; else echo "{}"; fi > .cortex/project-profile.json'
+    task = hub.wait_state(hub.add("Add a profile", line), "review")
+    hub.reject(task, "it is not JSON")
+    assert hub.wait_outcome(task, 2)["status"] == "completed"
+
+
+def test_an_old_draft_does_not_enter_a_branch_that_another_machine_took_to_review(world, hub):
+    world.fake_claude()
+    hook = world.hook("pre-commit", "exit 1")
+    world.start(hub, "a")
+    task = hub.add("Greet", 'SH if [ -e "$HOME/later" ]; then touch "good$CALL"; else touch abandoned; fi')
+    hub.wait(lambda: task.escalated)
+    world.cw("stop", "a")
+    hook.unlink()
+    (world.home / "later").touch()
+    world.git("clone", world.origin, world.root / "other")
+    world.start(hub, "b", cwd=world.root / "other")
+    hub.clear(task)
+    hub.wait_state(task, "review")
+    world.cw("stop", "b")
+    world.start(hub, "a")
+    hub.reject(task, "one small thing")
+    hub.wait_state(task, "review")
+    assert "abandoned" not in world.files(task.branch)

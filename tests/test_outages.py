@@ -127,6 +127,7 @@ def test_work_that_the_hub_took_away_goes_to_a_kept_branch_and_is_built_on(world
     task = hub.add("Slow", f"{ONLY_FIRST}\n{EDIT}\n{BLOCK}")
     began(world)
     agent.kill()
+    hub.wait(lambda: not hub.agents["a"].online)
     hub.reclaim(task)
     world.start(hub)
     hub.wait_state(task, "review")
@@ -388,3 +389,26 @@ def test_a_machine_that_may_not_push_leaves_the_rotation_and_keeps_the_work(worl
     assert (task.attempt, world.status()["kept"][0]["kind"]) == (1, "unpushed")
     (world.home / "allowed").touch()
     assert hub.wait_state(task, "review").failures == 0 and "hello.txt" in world.files(task.branch)
+
+
+def test_a_stop_ends_a_hook_that_hangs_in_recovery(world, hub):
+    world.fake_claude()
+    first = world.start(hub)
+    hub.add("Slow", f"{EDIT}\n{BLOCK}")
+    began(world)
+    first.kill()
+    world.hook("pre-commit", 'touch "$HOME/in-hook"; sleep 600')
+    second = world.start(hub)
+    until((world.home / "in-hook").exists)
+    second.signal(signal.SIGTERM)
+    second.wait(0, timeout=12)
+
+
+def test_a_handoff_pushes_the_work_that_a_crash_left(world, hub, agent):
+    limit = """echo '{"type":"result","is_error":true,"result":"Claude usage limit reached"}'; exit 1"""
+    task = hub.add("Slow", f"SH [ $CALL = 1 ] || {{ {limit}; }}\n{EDIT}\n{BLOCK}")
+    began(world)
+    agent.kill()
+    world.start(hub)
+    handoff = hub.wait_outcome(task)["handoff"]
+    assert task.branch in world.branches(), handoff

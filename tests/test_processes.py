@@ -63,7 +63,9 @@ def test_a_credential_helper_that_hangs_meets_a_deadline(world, hub):
     world.tune(GIT_TIMEOUT_S=1)
     hub.refuse = (401, {"WWW-Authenticate": "Basic"}, b"")
     world.git("remote", "set-url", "origin", f"{hub.url}/app.git")
-    assert "gh auth login" in world.task("touch a", "--base", "main", code=1)["error"]
+    window = {"SSH_ASKPASS": world.script("askpass", "sleep 600")}
+    error = world.task("touch a", "--base", "main", env=window, code=1)["error"]
+    assert "could not read Username" in error and "gh auth login" in error
     world.git("config", "credential.helper", "!sleep 600; :")
     assert "no answer within" in world.task("touch a", "--base", "main", code=1)["error"] and world.processes() == {}
 
@@ -84,3 +86,15 @@ def test_as_process_1_it_leaves_no_zombie(world):
     command = (need("unshare"), "-pf", "--mount-proc", sys.executable, "-I", "-S", "-c", LOADER, PRODUCT)
     result = world.run(*command, "run", "Greet", "--exec", line, "--json").json
     assert "Z" not in world.files(result["branch"])["states"]
+
+
+def test_ssh_has_no_terminal_on_which_to_ask_about_a_host_key(world):
+    world.tune(FETCH_WAITS_S=[])
+    world.script("ssh", "read -r answer </dev/tty || { echo Host key verification failed. >&2; exit 255; }")
+    world.git("remote", "set-url", "origin", "git@127.0.0.1:acme/app.git")
+    ours, theirs = os.openpty()
+    on_a_terminal = ("sh", "-c", f'exec <{os.ttyname(theirs)}; : </dev/tty && exec "$@"', "sh", sys.executable, PRODUCT)
+    said = world.run(*on_a_terminal, "run", "Task", "--exec", "true", code=1, timeout=20).err
+    assert "Host key verification failed" in said and "a known host" in said
+    os.close(ours)
+    os.close(theirs)

@@ -98,3 +98,22 @@ def test_a_failing_gh_leaves_the_task_completed(world):
 )
 def test_compare_links(origin, link):
     assert cortex_worker.compare_url(origin, "main", "cx/x#") == link
+
+
+def test_a_persons_own_pull_request_keeps_its_text_and_stays_a_draft(world):
+    world.commit({"mine.txt": "mine\n"}, branch="feature")
+    github = world.github()
+    world.run("gh", "pr", "create", "--draft", "--base=main", "--head=feature", "--title=Mine", "--body=My notes")
+    world.task(EDIT, "--branch", "feature")
+    (pull,) = github.pulls()
+    assert (pull.title, "My notes" in pull.body, pull.isDraft) == ("Mine", True, True)
+
+
+def test_a_passing_refusal_of_github_is_tried_again(world):
+    github = world.github()
+    world.tune(GH_WAITS_S=[0.01])
+    real = (world.bin / "gh").resolve()
+    refuse = "echo 'pull request create failed: HTTP 502: Bad Gateway' >&2; exit 1"
+    world.script("gh", f'[ -e "$HOME/once" ] || {{ touch "$HOME/once"; {refuse}; }}\nexec {real} "$@"')
+    world.task(EDIT)
+    assert len(github.pulls()) == 1

@@ -252,3 +252,10 @@ def test_claudes_subagents_are_counted(world):
     result = real_run(world, "claude", f"tool Agent {json.dumps(call)}", "write hello.txt hello")
     answers = [request for request in stub.requests() if request["step"]]
     assert result["usage"]["outputTokens"] == 20 * len(answers)
+
+
+def test_work_that_sandboxed_codex_cannot_commit_is_committed_for_it(world):
+    world.engine("codex")
+    result = real_run(world, "codex", "write hello.txt hello", "run git add -A 2> said.txt")
+    files = world.files(result["branch"])
+    assert files["hello.txt"] == "hello\n" and "index.lock" in files["said.txt"]

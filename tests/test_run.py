@@ -160,7 +160,6 @@ def test_without_a_git_identity_the_commit_is_the_workers(world):
         (("--branch", "main"), "is its base branch"),
         (("--branch=--force",), "not a usable branch name"),
         (("--base", "a..b"), "not a usable branch name"),
-        (("--model=--evil",), "not a usable name"),
         (("--description-file", "missing.md"), "No such file or directory: missing.md"),
         (("--repo", "/"), "not a git repository"),
     ],
@@ -184,3 +183,12 @@ def test_missing_git_and_missing_engines_are_named(world):
 
 def test_a_failed_exec_is_explained_by_the_end_of_its_output(world):
     assert "the cause" in world.task("seq 100000; echo the cause; exit 1", title="T", code=1)["error"]
+
+
+def test_text_survives_a_locale_that_is_not_utf8(world):
+    result = world.task(r"touch 'Việt'; printf '✓ Tiếng Việt \377'", title="Sửa", env={"LC_ALL": "C"})
+    assert result["summary"].startswith("✓ Tiếng Việt \ufffd") and "Việt" in world.files(result["branch"])
+
+
+def test_it_says_when_nothing_was_tested(world):
+    assert "tests:  none were run" in world.cw("run", "Task", "--exec", EDIT).out

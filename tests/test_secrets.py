@@ -263,3 +263,18 @@ def test_the_engine_and_the_reader_get_ordinary_test_output_whole(world, line):
     flags = ("--description", EDIT, "--test", 'cat "$HOME/line"; exit 1', "--json")
     result = world.cw("run", "Greet", *flags, code=1).json
     assert line in world.calls()[1].prompt and line in result["testOutput"]
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        ("AWS_BEARER_TOKEN_BEDROCK", "ABSKQmVkcm9ja0FQSUtleS1leGFtcGxl"),
+        ("POETRY_PYPI_TOKEN_PYPI", "pypi-AgEIcHlwaS5vcmcCJDEyMzQ1"),
+        ("DB_PASSWORD", "Xk9(mP2vLq8wZr4t"),
+        ("DB_PASSWORD", "Xk=9mP2;vLq8w=Zr4t"),
+        ("DB_PASSWORD", "Xk9mP2vL\\nq8wZr4t"),
+    ],
+)
+def test_a_secret_variable_is_neither_shown_nor_pushed(world, name, value):
+    result = world.task(f"printenv {name} | tee out.txt", env={name: value}, code=None)
+    assert (value in result["summary"], world.branches()) == (False, ["main"])

@@ -7,6 +7,7 @@ import pytest
 
 from support.projects import NODE_FILES, PROJECTS, publish
 from support.scripts import EDIT
+from support.tools import basic_folder
 from support.world import until, write_files
 
 
@@ -207,3 +208,15 @@ def test_a_refresh_runs_no_script_that_the_user_has_turned_off(world, hub):
     world.commit({"unrelated.txt": "x"})
     task = hub.add("Greet", EDIT, testCommand="! test -e built")
     assert hub.wait_outcome(task)["status"] == "completed"
+
+
+def test_the_end_of_setup_ahead_does_not_kill_the_git_of_an_arriving_task(world, hub):
+    wait = 'touch "$HOME/began"; until [ -e "$HOME/listing" ]; do sleep 0.05; done'
+    world.profile(setupCommand=wait, setupInputs=["deps"])
+    slow = 'case "$*" in *for-each-ref*refs/stash*) touch "$HOME/listing"; sleep 2;; esac'
+    world.script("git", f'{slow}\nexec {basic_folder()}/git "$@"')
+    world.fake_claude()
+    world.start(hub)
+    until((world.home / "began").exists)
+    task = hub.wait_state(hub.add("Greet", EDIT), "review")
+    assert (task.failures, task.attempt) == (0, 1), task.outcomes[0]

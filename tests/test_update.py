@@ -19,6 +19,7 @@ def test_update_check_and_rollback(world, hub, copy):
     cw(world, "update")
     assert cw(world, "version").out == "9.0.0\n"
     cw(world, "update", "--rollback")
+    assert "no earlier version" in cw(world, "update", "--rollback", code=1).err
     assert cw(world, "version").out == f"{VERSION}\n"
 
 
