@@ -18,14 +18,14 @@ Work     20. Tasks and outcomes; 21. History; 22. Project profile; 23. Kinds of 
          47. Pipeline; 48. Recovery; 49. Version ranges; 50. Requirements; 51. Probes
 Fleet    52. Stored state; 53. Settings; 54. Hub frames; 55. Hub link; 56. MCP relay; 57. Readiness;
          58. Reporting to the hub; 59. Upkeep; 60. Worker loop
-Person   61. Terminal; 62. This program; 63. Choosing agent, hub and key; 64. cw run;
-         65. Removing an agent; 66. Replacing this file; 67. Being an agent; 68. cw start;
-         69. cw stop and restart; 70. cw ls, status and history; 71. cw logs and tail; 72. cw check;
-         73. cw update; 74. cw doctor; 75. cw service; 76. cw install and uninstall; 77. Command table;
-         78. Main
+Person   61. Terminal; 62. This program; 63. Choosing the agent; 64. Finding the hub and the key;
+         65. Settings from flags; 66. cw run; 67. Removing an agent; 68. Replacing this file;
+         69. Being an agent; 70. cw start; 71. cw stop and restart; 72. cw ls, status and history;
+         73. cw logs and tail; 74. cw check; 75. cw update; 76. cw doctor; 77. cw service;
+         78. cw install and uninstall; 79. Command table; 80. Main
 
-Modules that only some commands need are imported where they are used: `cw ls` starts twice as fast,
-and an idle agent is several megabytes smaller.
+Modules that only some commands need are imported where they are used, so that `cw ls` starts quickly
+and an idle agent stays small.
 """
 
 from __future__ import annotations
@@ -3229,6 +3229,7 @@ KEPT_KINDS = {
     "secret": "holds a secret, so it is never pushed or built on",
     "aside": "a stash or a side branch",
     "folder": "a whole folder, which git could not take in",
+    "worktree": "the worktree of an interrupted task; the next start saves it",
 }
 PUSHED_KEPT_FOR_S = 7 * 24 * 3600
 
@@ -3252,7 +3253,8 @@ class Kept(NamedTuple):
         return f"{place} ({KEPT_KINDS.get(self.kind, self.kind)})"
 
     def to_json(self) -> Json:
-        return {"where": self.where, "commit": self.commit or None, "taskId": self.task_id, "kind": self.kind}
+        place = {"where": self.where, "commit": self.commit or None}
+        return {**place, "taskId": self.task_id, "kind": self.kind, "text": self.describe()}
 
 
 def ref_space(folder: Folder) -> str:
@@ -7145,10 +7147,8 @@ class Worker(Observer, LinkHandler):
         self.link.confirm()
 
     def _register(self) -> None:
-        frame, active = (
-            register_frame(self.settings, self.tree.clone, self.readiness.engines),
-            self.state["activeTaskId"],
-        )
+        frame = register_frame(self.settings, self.tree.clone, self.readiness.engines)
+        active = self.state["activeTaskId"]
         self.told_engines = self._engine_summary()
         self.link.register({**frame, **({"activeTaskId": active} if active else {})})
 
@@ -7518,9 +7518,63 @@ def command_for(file: Path) -> list[str]:
     return [base_python(), "-I", "-S", *(["-c", LOADER] if cached else []), str(file)]
 
 
-# ==== 63. Choosing agent, hub and key ====
+# ==== 63. Choosing the agent ====
 
 Args = argparse.Namespace
+
+
+def is_url(repo: str) -> bool:
+    return bool(re.match(r"[a-z+]+://|[\w.-]+@[\w.-]+:", repo)) and not os.path.exists(repo)
+
+
+def repo_path(args: Args) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(args.repo or ".")))
+
+
+def last_part(path_or_url: str) -> str:
+    return re.split(r"[/:\\]", path_or_url.rstrip("/"))[-1]
+
+
+def default_agent_id(args: Args) -> str:
+    name = args.repo.rstrip("/").removesuffix(".git") if is_url(args.repo or "") else str(repo_path(args))
+    if not args.repo:  # from a subfolder too, the agent is the repository's
+        name = str(next((path for path in (Path(name), *Path(name).parents) if (path / ".git").exists()), name))
+    return clean_name(f"{hostname()}-{last_part(name)}")
+
+
+def named_agent(args: Args) -> str:
+    return as_text(args.agent or args.agent_id) or os.environ.get("CORTEX_AGENT_ID", "").strip()
+
+
+def agent_folders() -> list[Folder]:
+    return [folder for folder in all_folders() if not folder.is_run_slot]
+
+
+def known_agents() -> str:
+    names = ", ".join(folder.name for folder in agent_folders())
+    return f"name one of: {names}" if names else "start one with `cw start --hub URL`"
+
+
+def find_agent(name: str) -> Folder:
+    by_name = {folder.name: folder for folder in all_folders()}
+    by_number = {str(number): folder for number, folder in enumerate(agent_folders(), 1)}
+    found = by_name.get(name) or by_name.get(clean_name(name)) or by_number.get(name)
+    if not found:
+        raise CwError(f"there is no agent {name!r:.80}", known_agents())
+    return found
+
+
+def choose_agent(args: Args) -> Folder:
+    """The agent that a command names, else this repository's, else the only one."""
+    if name := named_agent(args):
+        return find_agent(name)
+    agents, default = agent_folders(), Folder(default_agent_id(args))
+    if default.exists() or len(agents) == 1:
+        return default if default.exists() else agents[0]
+    raise CwError("which agent?" if agents else "there are no agents", known_agents())
+
+
+# ==== 64. Finding the hub and the key ====
 
 
 def known_hubs(repo: Path, problems: list[str]) -> list[McpEntry]:
@@ -7588,61 +7642,13 @@ def find_key(given: str, hub: str, repo: Path) -> tuple[str, str]:
     return found[0]
 
 
-def withhold_keys(repo: Path, settings: Settings | None) -> None:
-    """For a command that needs no hub: learn every hub key of this machine, so that none is passed on."""
+def withhold_keys(repo: Path, settings: Settings | None, key: str = "") -> None:
+    """Learn every hub key of this machine, so that none is passed on."""
     known_hubs(repo, [])
-    adopt_environment(settings)
+    adopt_environment(settings, key)
 
 
-def is_url(repo: str) -> bool:
-    return bool(re.match(r"[a-z+]+://|[\w.-]+@[\w.-]+:", repo)) and not os.path.exists(repo)
-
-
-def repo_path(args: Args) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(args.repo or ".")))
-
-
-def last_part(path_or_url: str) -> str:
-    return re.split(r"[/:\\]", path_or_url.rstrip("/"))[-1]
-
-
-def default_agent_id(args: Args) -> str:
-    name = args.repo.rstrip("/").removesuffix(".git") if is_url(args.repo or "") else str(repo_path(args))
-    if not args.repo:  # from a subfolder too, the agent is the repository's
-        name = str(next((path for path in (Path(name), *Path(name).parents) if (path / ".git").exists()), name))
-    return clean_name(f"{hostname()}-{last_part(name)}")
-
-
-def named_agent(args: Args) -> str:
-    return as_text(args.agent or args.agent_id) or os.environ.get("CORTEX_AGENT_ID", "").strip()
-
-
-def agent_folders() -> list[Folder]:
-    return [folder for folder in all_folders() if not folder.is_run_slot]
-
-
-def known_agents() -> str:
-    names = ", ".join(folder.name for folder in agent_folders())
-    return f"name one of: {names}" if names else "start one with `cw start --hub URL`"
-
-
-def find_agent(name: str) -> Folder:
-    by_name = {folder.name: folder for folder in all_folders()}
-    by_number = {str(number): folder for number, folder in enumerate(agent_folders(), 1)}
-    found = by_name.get(name) or by_name.get(clean_name(name)) or by_number.get(name)
-    if not found:
-        raise CwError(f"there is no agent {name!r:.80}", known_agents())
-    return found
-
-
-def choose_agent(args: Args) -> Folder:
-    """The agent that a command names, else this repository's, else the only one."""
-    if name := named_agent(args):
-        return find_agent(name)
-    agents, default = agent_folders(), Folder(default_agent_id(args))
-    if default.exists() or len(agents) == 1:
-        return default if default.exists() else agents[0]
-    raise CwError("which agent?" if agents else "there are no agents", known_agents())
+# ==== 65. Settings from flags ====
 
 
 def with_flags(settings: Settings, args: Args) -> Settings:
@@ -7658,9 +7664,10 @@ def fresh_settings(args: Args, agent_id: str) -> Settings:
 
 def settings_to_inspect(args: Args) -> Settings:
     """For check and doctor: flags, then the agent's saved settings, then the defaults."""
-    folder = (
-        find_agent(name) if (name := named_agent(args)) and not args.before_start else Folder(default_agent_id(args))
-    )
+    if args.agent and not args.before_start:
+        folder = find_agent(args.agent)
+    else:  # it may not have been started yet
+        folder = Folder(clean_name(named_agent(args) or default_agent_id(args)))
     saved = None if args.before_start else read_settings(folder)
     if not saved:
         return fresh_settings(args, folder.name)
@@ -7687,7 +7694,7 @@ def clone_into(folder: Folder, url: str) -> Path:
     return target
 
 
-# ==== 64. cw run ====
+# ==== 66. cw run ====
 
 
 class RunDisplay(Observer):
@@ -7870,7 +7877,7 @@ def cmd_run(args: Args) -> int:
     return {"completed": 0, "interrupted": 130}.get(outcome.status, 1)
 
 
-# ==== 65. Removing an agent ====
+# ==== 67. Removing an agent ====
 
 
 def service_receipt(folder: Folder) -> Json | None:
@@ -7982,7 +7989,7 @@ def cmd_rm(args: Args) -> int:
     return 0
 
 
-# ==== 66. Replacing this file ====
+# ==== 68. Replacing this file ====
 
 HUB_ROUTES = ("/conductor/worker.py", "/conductor/worker.mjs")
 
@@ -8038,7 +8045,7 @@ def roll_back(file: Path, only_from: bytes | None = None) -> str:
         return version_in(file.read_bytes())
 
 
-# ==== 67. Being an agent ====
+# ==== 69. Being an agent ====
 
 RELOAD_EXIT = 75  # asks the supervisor of a Windows service to start the new version
 
@@ -8081,7 +8088,7 @@ def serve(launch: Launch) -> int:
     """Be the agent, in this process. Returns RELOAD_EXIT if a new version should take over and could not here."""
     settings, folder = launch.settings, launch.settings.folder
     log = Log(folder, None if launch.quiet else say)
-    adopt_environment(settings, launch.key)
+    withhold_keys(Path(settings.repo), settings, launch.key)
     clone, way = preflight(settings), ""
     for name in settings.engines:
         ENGINES[name].extra_args()
@@ -8200,7 +8207,7 @@ def may_vanish(folder: Folder, log: Log) -> bool:
     return not work
 
 
-# ==== 68. cw start ====
+# ==== 70. cw start ====
 
 START_WAIT_S = 20.0
 
@@ -8270,14 +8277,11 @@ def launch_from_flags(args: Args) -> Launch:
         raise UsageError("an agent's name cannot be a number, as numbers stand for the agents in `cw ls`")
     settings = fresh_settings(args, named_agent(args) or default_agent_id(args))
     remote, repo = is_url(args.repo or ""), repo_path(args)
-    with suppress(CwError):
-        saved = read_settings(settings.folder)
-        if (
-            saved and not args.repo and is_saved_source(next(hub_sources(args, repo, []), ("", "start.json"))[1])
-        ):  # as it was started before
-            settings = with_flags(saved, args)._replace(
-                env={**saved.env, **settings.env}, api_key=settings.api_key or saved.api_key
-            )
+    if not args.repo and all(is_saved_source(source) for _, source in hub_sources(args, repo, [])):
+        with suppress(Damaged):  # a bare start of a known agent starts it as before
+            if saved := read_settings(settings.folder):
+                env, key = {**saved.env, **settings.env}, settings.api_key or saved.api_key
+                settings = with_flags(saved, args)._replace(env=env, api_key=key)
     repo = Path.home() if remote else preflight(settings).path
     need_engine(settings.engines, settings.env)
     hub = find_hub(args, repo, settings.hub)[0]
@@ -8294,7 +8298,7 @@ def cmd_start(args: Args) -> int:
     return start_daemon(launch)
 
 
-# ==== 69. cw stop and restart ====
+# ==== 71. cw stop and restart ====
 
 STOP_WAIT_S = 90.0
 
@@ -8434,49 +8438,38 @@ def cmd_restart(args: Args) -> int:
     return for_each(folders, partial(restart_agent, args=args))
 
 
-# ==== 70. cw ls, status and history ====
+# ==== 72. cw ls, status and history ====
+
+
+def read_leniently(folder: Folder) -> tuple[Json, Settings | None, list[str]]:
+    """An agent's state and settings, and what is wrong with them."""
+    state: Json = {}
+    settings = None
+    damage = [f"{folder / name} was set aside" for name in os.listdir(folder.path) if ".json.damaged-" in name]
+    try:
+        state = read_state(folder)
+    except CwError as error:
+        damage.append(error.message)
+    try:
+        settings = read_settings(folder)
+    except CwError as error:
+        damage.append(error.message)
+    return state, settings, damage
 
 
 def describe_agent(folder: Folder, exact: bool) -> Json:
     """The object of `--json`, from which the text is made too. Unless `exact`, git is asked only if needed."""
-    state: Json = {}
-    settings, damage = None, []
-    for name in ("state", "settings"):
-        try:
-            if name == "state":
-                state = read_state(folder)
-            else:
-                settings = read_settings(folder)
-        except CwError as error:
-            damage.append(error.message)
-    damage += [f"{folder / name} was set aside" for name in os.listdir(folder.path) if ".json.damaged-" in name]
+    state, settings, damage = read_leniently(folder)
     kind, pid = running_as(folder), pid_in(folder)
-    repo, live = settings.repo if settings else state.get("repo"), state if kind else {}
+    repo = settings.repo if settings else state.get("repo")
+    live = state if kind else {}
     task = dict(as_dict(live.get("task")))
     if task:
         since = as_number(task.pop("since", 0))
         task.update(startedAt=iso_time(since), seconds=round(max(0, time.time() - since), 1))
-    kept = (
-        [item.to_json() | {"text": item.describe()} for item in list_kept(folder, Path(repo) if repo else None)]
-        if exact or state.get("kept")
-        else []
-    )
-    if state.get("work") and not task:
-        where = str(folder / "wt" / clean_name(folder.name))
-        text = f"{where} (the worktree of an interrupted task; the next start saves it)"
-        kept += (
-            []
-            if kind and not live.get("notReady")
-            else [
-                {
-                    "where": where,
-                    "commit": None,
-                    "taskId": state["work"]["task"]["id"],
-                    "kind": "worktree",
-                    "text": text,
-                }
-            ]
-        )
+    kept = list_kept(folder, Path(repo) if repo else None) if exact or state.get("kept") else []
+    if state.get("work") and not task and (not kind or live.get("notReady")):
+        kept.append(Kept(str(folder / "wt" / clean_name(folder.name)), "", state["work"]["task"]["id"], "worktree", ""))
     resting = as_dict(state.get("resting"))
     return {
         "name": folder.name,
@@ -8496,7 +8489,7 @@ def describe_agent(folder: Folder, exact: bool) -> Json:
         "engines": list(settings.engines) if settings else [],
         "resting": {name: iso_time(until) for name, until in resting.items() if as_number(until) > time.time()},
         "signedOut": as_dict(live.get("signedOut")),
-        "kept": kept,
+        "kept": [item.to_json() for item in kept],
         "unconfirmed": [{"type": frame["type"], "taskId": frame["taskId"]} for frame in state.get("outbox") or ()],
         "lastRegistered": state.get("lastRegistered"),
         "repo": repo,
@@ -8616,7 +8609,7 @@ def cmd_history(args: Args) -> int:
     return 0
 
 
-# ==== 71. cw logs and tail ====
+# ==== 73. cw logs and tail ====
 
 FOLLOW_EVERY_S = 0.25
 
@@ -8689,7 +8682,7 @@ def cmd_tail(args: Args) -> int:
     return follow(newest, 40, args, True, "No task has run yet.")
 
 
-# ==== 72. cw check ====
+# ==== 74. cw check ====
 
 
 def survey(clone: Clone, settings: Settings) -> list[Finding]:
@@ -8873,7 +8866,7 @@ def cmd_check(args: Args) -> int:
     return conclude(findings, args, "This machine is ready.", "This machine is not ready: mend what is marked ✗.")
 
 
-# ==== 73. cw update ====
+# ==== 75. cw update ====
 
 OPERATOR_PAGE = "docs/serving.md"
 
@@ -8957,7 +8950,7 @@ def cmd_update(args: Args) -> int:
     return 0
 
 
-# ==== 74. cw doctor ====
+# ==== 76. cw doctor ====
 
 
 def attempt_step(name: str, step: Callable[[], str], level: str = "fail") -> Finding:
@@ -9084,7 +9077,7 @@ def cmd_doctor(args: Args) -> int:
     return conclude(findings, args, "No problem found.", "Mend what is marked ✗.")
 
 
-# ==== 75. cw service ====
+# ==== 77. cw service ====
 
 # A service starts with a bare environment. These are what it needs to find its engines and the network.
 SERVICE_VARIABLES = (
@@ -9170,7 +9163,7 @@ def cmd_service(args: Args) -> int:
     return 0
 
 
-# ==== 76. cw install and uninstall ====
+# ==== 78. cw install and uninstall ====
 
 LAUNCHER_MARK = "written by cw install"
 PATH_MARK = "added by cw install"
@@ -9257,7 +9250,7 @@ def cmd_uninstall(args: Args) -> int:
     return 0
 
 
-# ==== 77. Command table ====
+# ==== 79. Command table ====
 
 
 def cmd_hub_url(args: Args) -> int:
@@ -9495,10 +9488,10 @@ def parse_arguments(argv: Sequence[str]) -> Args:
     name = ALIASES.get(name, name)
     defaults = {**dict.fromkeys([*FLAGS, "agent", "before_start", "upcoming"]), "command": name, "limit": 20}
     if name == "install" and rest[:1] == ["--"]:  # from the scripts, with the command that they will run next
-        defaults["upcoming"], rest = (
-            parse_arguments(rest[1:]) if rest[1:2] != ["install"] and not {"-h", "--help"} & set(rest) else None,
-            [],
+        defaults["upcoming"] = (
+            parse_arguments(rest[1:]) if rest[1:2] != ["install"] and not {"-h", "--help"} & set(rest) else None
         )
+        rest = []
     parser = build_parser(name)
     args = parser.parse_args(rest, Args(**defaults))
     SECRETS.add(given_key(args), "the hub key")
@@ -9507,7 +9500,7 @@ def parse_arguments(argv: Sequence[str]) -> Args:
     return args
 
 
-# ==== 78. Main ====
+# ==== 80. Main ====
 
 
 def main(argv: Sequence[str] | None = None) -> int:

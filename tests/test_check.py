@@ -253,3 +253,7 @@ def test_readiness_can_be_turned_off(world, hub, watchful):
 def test_a_signing_key_that_does_not_work_is_found_before_a_task(world):
     world.git("config", "commit.gpgsign", "true")
     assert "commit.gpgsign" in findings(world, code=1)["rehearsal"]["fix"]
+
+
+def test_an_agent_that_has_never_started_can_be_checked(world):
+    assert findings(world, env={"CORTEX_AGENT_ID": "new-box"})["git"]["level"] == "ok"

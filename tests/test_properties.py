@@ -163,10 +163,8 @@ def test_ranges_agree_with_npms_semver():
 
 
 def test_any_range_is_answered_or_called_unreadable():
-    pieces, chance = (
-        ["1", "0", ".", "x", "*", "^", "~", ">", "=", " ", "-", "||", "v", "+", "a", "٣", "9" * 20],
-        random.Random(7),
-    )
+    pieces = ["1", "0", ".", "x", "*", "^", "~", ">", "=", " ", "-", "||", "v", "+", "a", "٣", "9" * 20]
+    chance = random.Random(7)
     answers = set()
     for _ in range(5000 * ROUNDS):
         try:
