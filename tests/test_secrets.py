@@ -195,7 +195,7 @@ def test_every_secret_of_a_copied_file_is_learned(world, text):
 @pytest.mark.parametrize(
     "name, text, written",
     [
-        (".npmrc", "//registry.npmjs.org/:_authToken=${NPM_TOKEN}\n", "token: ${NPM_TOKEN}"),
+        (".npmrc", "//registry.example.test/:_authToken=${NPM_TOKEN}\n", "token: ${NPM_TOKEN}"),
         (".env", "DATABASE_URL=postgres://app:${DB_PASSWORD}@db/app\n", "POSTGRES_PASSWORD: ${DB_PASSWORD}"),
         ("local.py", 'SECRET_KEY = os.environ.get("SECRET_KEY")\n', 'port = os.environ.get("PORT")'),
     ],
