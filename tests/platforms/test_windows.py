@@ -130,7 +130,7 @@ def test_the_scheduled_tasks_command_restarts_a_crashed_agent_but_not_a_stopped_
     machine.start()
     folder, windows = machine.windows.home / ".cortex/worker/a", machine.windows
     install = windows.spawn([windows.python, machine.file, "service", "install", "a"], env=machine.env)
-    until(lambda: (folder / "service.xml").exists() and not (folder / "worker.lock").exists(), 60)
+    until(lambda: (folder / "service.xml").exists() and not (folder / "worker.pid").exists(), 60)
     definition = (folder / "service.xml").read_text(encoding="utf-16")
     assert "service run" in definition and hub.key not in definition
     service = windows.spawn([windows.python, machine.file, "service", "run", folder])
