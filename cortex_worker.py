@@ -382,7 +382,7 @@ def make_private_folder(path: Path) -> Path:
 
 
 def patiently(action: Callable[[], Any]) -> Any:
-    """Windows cannot replace a file that a reader has open, nor open one in mid-replacement."""
+    """Windows cannot replace or delete a file that a reader has open, nor open one in mid-replacement."""
     for _ in range(20):
         with suppress(PermissionError):
             return action()
@@ -7363,7 +7363,7 @@ class Worker(Observer, LinkHandler):
         path = self.tree.folder / "worker.stop"
         if os.path.exists(path):
             way = peek(path).strip()
-            path.unlink()
+            patiently(path.unlink)
             self.leave(way if way in LEAVING[1:] else "stop", "asked to")
 
     def leave(self, way: str, why: str) -> None:
@@ -7946,7 +7946,7 @@ def remove_agent(folder: Folder, lock: FileLock) -> None:
         remove_if_empty(*sorted([*tree.clone.common.glob("refs/cortex/**/")], reverse=True))
     for path in list(folder.path.iterdir()):
         if path != lock.path:  # last, as `cw stop` takes the free lock for the end of everything
-            remove_tree(path)
+            patiently(partial(remove_tree, path))
     lock.release()
     remove_if_empty(folder.path, worker_home(), Path.home() / ".cortex")
 
@@ -7967,7 +7967,7 @@ def stopped_agent(folder: Folder, inherited: int | None = None) -> Iterator[File
         yield lock
     finally:
         if lock.descriptor is not None:
-            (folder / "worker.pid").unlink(missing_ok=True)
+            patiently(partial((folder / "worker.pid").unlink, missing_ok=True))  # `cw stop` may be reading it
         lock.release()
 
 
