@@ -514,6 +514,10 @@ class Folder:
     def __truediv__(self, name: str) -> Path:
         return self.path / name
 
+    @property
+    def worktree(self) -> Path:
+        return self.path / "wt" / clean_name(self.name)
+
     def exists(self) -> bool:
         marks = ("state.json", "start.json", "worker.log", "worker.pid", "repo", "repo.new")
         return any(os.path.exists(os.path.join(self.path, mark)) for mark in marks)
@@ -2960,7 +2964,7 @@ class Worktree:
 
     def __init__(self, folder: Folder, clone: Clone, path: Path | None = None) -> None:
         self.folder, self.clone, self.owner = folder, clone, Owner(folder.path)
-        self.path = path or folder / "wt" / clean_name(folder.name)
+        self.path = path or folder.worktree
         # Without its .git file, git would climb to whatever repository the home folder is in.
         self.git = Git(self.path, {**self.owner.tag("git"), "GIT_CEILING_DIRECTORIES": str(self.path.parent)})
         self.remote_git = Git(clone.path, self.owner.tag("git"))
@@ -6341,10 +6345,14 @@ class Store:
         self.state.update(repo=str(tree.clone.path), outbox=self.state["outbox"] or [], task=None, notReady=None)
         self.saved = ""
 
+    def outcomes(self) -> list[Json]:
+        """The unconfirmed frames that hold a result, which a decline does not."""
+        return [frame for frame in self.state["outbox"] if frame["type"] != "task.decline"]
+
     def save(self, **changes: object) -> None:
         state = self.state
         state.update(changes)
-        outcomes = [frame for frame in state["outbox"] if frame["type"] != "task.decline"]
+        outcomes = self.outcomes()
         state["unconfirmed"] = {"taskId": outcomes[-1]["taskId"], "msg": outcomes[-1]} if outcomes else None
         if (text := json.dumps(state)) != self.saved:
             write_atomic(self.path, encode(text + "\n"))
@@ -7884,14 +7892,13 @@ def service_receipt(folder: Folder) -> Json | None:
     return read_stored(folder / "service.json")
 
 
-def remove_service(folder: Folder) -> bool:
+def remove_service(folder: Folder) -> None:
     receipt, manager = service_receipt(folder), SERVICE_MANAGER(folder)
     if receipt:
         manager.disable()
         manager.file.unlink(missing_ok=True)
         remove_if_empty(*manager.file.parent.glob("*.wants"), *map(Path, as_list(receipt.get("made"))))
         (folder / "service.json").unlink()
-    return bool(receipt)
 
 
 def repo_of(folder: Folder) -> Path | None:
@@ -7922,11 +7929,7 @@ def unpushed_work(folder: Folder) -> list[str]:
     recover(tree, store.state["work"], warn, Cancel())
     store.save(work=None, running=False, kept=1)
     found = [kept.describe() for kept in list_kept(folder, tree.clone.path) if kept.is_only_copy]
-    found += [
-        f"the outcome of {frame['taskId']}, which the hub lacks"
-        for frame in store.state["outbox"]
-        if frame["type"] != "task.decline"
-    ]
+    found += [f"the outcome of {frame['taskId']}, which the hub lacks" for frame in store.outcomes()]
     if is_inside(tree.clone.path, folder.path):  # what `cw run --repo URL --no-push` made
         tree.release()
         local = tree.remote_git("log", "--format=%D", "--branches", "--not", "--remotes").split("\n")
@@ -8469,7 +8472,7 @@ def describe_agent(folder: Folder, exact: bool) -> Json:
         task.update(startedAt=iso_time(since), seconds=round(max(0, time.time() - since), 1))
     kept = list_kept(folder, Path(repo) if repo else None) if exact or state.get("kept") else []
     if state.get("work") and not task and (not kind or live.get("notReady")):
-        kept.append(Kept(str(folder / "wt" / clean_name(folder.name)), "", state["work"]["task"]["id"], "worktree", ""))
+        kept.append(Kept(str(folder.worktree), "", state["work"]["task"]["id"], "worktree", ""))
     resting = as_dict(state.get("resting"))
     return {
         "name": folder.name,
