@@ -370,14 +370,12 @@ def test_a_shutdown_that_signals_every_process_charges_no_failure(world, hub, st
     assert task.failures == 0, task
 
 
-def test_stop_never_kills_process_0(world, hub):
-    world.fake_claude()
-    world.hook("pre-receive", f"case $(cat) in *cx-kept*) {BLOCK[3:]} ;; esac; exit 1", where="origin")
-    hub.add("Greet", EDIT)
-    world.start(hub, "a", "--ephemeral", "--once")
-    began(world)
-    world.tune(STOP_WAIT_S=0.5)
-    assert world.cw("stop", "a", code=None).code != -signal.SIGKILL  # its own group, a calling script included
+def test_stop_never_kills_process_0(world, agent):
+    """A signal to process 0 goes to the sender's group. Here `cw stop` is alone in its group; a script would not be."""
+    (world.agent_dir() / "worker.pid").unlink()  # as when the disk was full at the start
+    agent.signal(signal.SIGSTOP)  # it holds its lock, and cannot obey
+    world.tune(STOP_WAIT_S=0.1)
+    assert "does not end" in world.cw("stop", "a", code=1).err
 
 
 def test_stop_after_a_crash_ends_the_engine_and_clears_the_pid_file(world, hub, agent):
