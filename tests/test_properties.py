@@ -49,6 +49,7 @@ def json_lines(paths):
 @pytest.mark.parametrize("name", cw.ENGINES)
 def test_any_event_stream_ends_in_a_verdict(name):
     events, chance = json_lines((DATA / "captures" / name).glob("*.jsonl")), random.Random(1)
+    kinds = set()
     for _ in range(300 * ROUNDS):
         engine = cw.ENGINES[name](cw.Turn("", None), cw.Transcript(None, Path("/repo")))
         for event in chance.choices(events, k=8):
@@ -57,6 +58,8 @@ def test_any_event_stream_ends_in_a_verdict(name):
         verdict = engine.judge(chance.choice([0, 1, 3, 173]), "some error")
         assert verdict.kind in ("ok", "failed", "limit", "busy", "login") and min(engine.usage) >= 0
         json.dumps([engine.usage.to_json(), cw.iso_time(verdict.reset_at)], allow_nan=False)
+        kinds.add(verdict.kind)
+    assert {"ok", "failed"} <= kinds
 
 
 def test_any_offer_gives_a_task_that_is_usable_or_refused():
@@ -107,10 +110,19 @@ def test_any_text_gives_a_reset_time_in_the_near_future():
     chance, now = random.Random(3), 1_798_873_176
     for _ in range(5000 * ROUNDS):
         assert now < cw.reset_time(soup(chance, pieces, 8), now) < now + 40 * 86400
+    # Soup alone is seldom readable, so it is also poured round a span and a time of day.
+    for _ in range(500 * ROUNDS):
+        minutes = chance.randint(1, 50_000)
+        hour = chance.randint(1, 11)
+        noise = soup(chance, [piece for piece in pieces if "reset" not in piece and "again" not in piece], 4)
+        assert cw.reset_time(f"{noise} reset after {minutes}m; {noise}", now) == now + 60 * minutes
+        when = cw.reset_time(f"{noise} resets {hour}:29pm (UTC); {noise}", now)
+        assert when == now - now % 86400 + (12 + hour) * 3600 + 30 * 60
 
 
 def test_a_remote_never_gives_its_credentials_away():
     chance = random.Random(4)
+    links = 0
     for _ in range(5000 * ROUNDS):
         start = chance.choice(["https://", "HTTP://", "ssh://", "git+ssh://"]) + soup(chance, ["me", "%40", "."], 2)
         url = f"{start}:PASSWORD{soup(chance, ['@', ':', '!', 'x'], 3)}@" + soup(
@@ -118,6 +130,8 @@ def test_a_remote_never_gives_its_credentials_away():
         )
         link = cw.compare_url(url, "main", "cx/a b")
         assert "PASSWORD" not in link + cw.strip_credentials(url) + cw.redact(url) and not set(link) & set(" \n")
+        links += bool(link)
+    assert links > 10
 
 
 def test_a_branch_name_that_we_accept_is_one_for_git():
