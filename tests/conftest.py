@@ -39,6 +39,24 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
+def pytest_terminal_summary(terminalreporter):
+    """Add up the fault campaign. Only reports reach this process under xdist, so each round's figures come in one."""
+    reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    rounds = [value for report in reports for name, value in report.user_properties if name == "campaign_round"]
+    if not rounds:
+        return
+    terminalreporter.section("fault campaign")
+    terminalreporter.line(f"rounds: {len(rounds)}")
+    for name in ("clean", "recovery"):
+        counts = [played["lengths"][name] for played in rounds]
+        terminalreporter.line(f"steps, {name}: {min(counts)} to {max(counts)}")
+    for name, label in {"review": "tasks that reached review", "kills": "kills", "files": "engine files"}.items():
+        terminalreporter.line(f"{label}: {sum(played[name] for played in rounds)}")
+    for fault in sorted({fault for played in rounds for fault in played["fired"]}):
+        fired = [played["fired"][fault] for played in rounds if fault in played["fired"]]
+        terminalreporter.line(f"{fault}: {fired.count(True)} fired, {fired.count(False)} armed but not fired")
+
+
 @pytest.fixture
 def agent(world, hub):
     """A running worker named "a", with the stand-in for claude: a task's "SH " lines are its work."""

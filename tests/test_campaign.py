@@ -4,78 +4,130 @@ import json
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
+from support.hub import Hub
 from support.tools import basic_folder, need
-from support.world import LOADER, PRODUCT, until
+from support.world import LOADER, PRODUCT, World, until
 
 ROUNDS = int(os.environ.get("CAMPAIGN_ROUNDS", "48"))
 # Each git command of the worker is two steps, before and after; so are the engine, setup, tests and hooks.
 STEP = """echo >> "$HOME/steps"
 n=$(wc -l < "$HOME/steps")
-[ ! -e "$HOME/at-$n" ] || . "$HOME/at-$n"
+. "$HOME/at-steps"
+exit 0
 """
-KILL = 'kill -9 "$(cat "$HOME/worker")"'
 ENGINE = """step; echo "work $CALL" > "work-$CALL.txt" && echo "work-$CALL.txt" >> "$HOME/written"; step
-[ ! -e "$HOME/in-engine" ] || . "$HOME/in-engine"
+. "$HOME/in-engine"
 """
-JUMPY_CLOCK = (
-    "import os, time; real = time.time; file = os.environ['HOME'] + '/jump'; "
-    "time.time = lambda: real() + (int(open(file).read() or 0) if os.path.exists(file) else 0); "
-)
+# It fails if that worker has been killed already: a dead process takes signals until it is reaped.
+KILL = '{ pid=$(cat "$HOME/worker") && kill -9 "$pid" && mkdir "$HOME/killed-$pid"; } 2>/dev/null'
+JUMPY_CLOCK = """import os, pathlib, time
+def jumpy_time(real=time.time, home=pathlib.Path(os.environ["HOME"])):
+    jump = int((home / "jump").read_text() or 0)
+    if jump:
+        (home / "fired" / "clock_jump").touch()
+    return real() + jump
+time.time = jumpy_time
+"""
 WAITS = {"RECONNECT_WAIT_S": 0.05, "RECONNECT_WAIT_LIMIT_S": 0.2, "TICK_S": 0.05, "SICK_RETRY_S": 0.1}
+# A counted length can include the first few steps after the outcome, which run while the count is read.
+TIDYING_S = 3
+
+
+def mark(fault):
+    """A shell command that records that the fault has fired, and at which step."""
+    return f'wc -l < "$HOME/steps" > "$HOME/fired/{fault}"'
+
+
+def once(name, action):
+    """A shell line that tries the action each time it is reached, until that succeeds."""
+    return f'[ -e "$HOME/spent-{name}" ] || {{ {action} && : > "$HOME/spent-{name}"; }}'
 
 
 class Round:
-    def __init__(self, world, hub, seed, stack):
+    """One task on one worker. Each method that FAULTS names arms a fault."""
+
+    def __init__(self, world, hub, seed, stack, lengths=None):
         self.world, self.hub, self.chance, self.stack = world, hub, random.Random(seed), stack
-        self.test, self.mend, self.restarts = "step; touch junk", [], 0
+        self.lengths = lengths
+        self.test, self.mend, self.hooks, self.workers = "step; touch junk", [], {}, []
+        self.reclaim_chance = 0.4
+        self.settled_at = None
+        world.tune(**WAITS, READINESS_EVERY_S=0.5, FETCH_WAITS_S=[0.1])
+        world.fake_claude()
+        world.script("step", STEP)
+        world.script("git", f'step </dev/null; {basic_folder()}/git "$@"; code=$?; step </dev/null; exit $code')
+        (world.home / "engine.sh").write_text(ENGINE)
+        (world.home / "fired").mkdir()
+        for name in ("steps", "at-steps", "in-engine", "jump", "written"):
+            (world.home / name).touch()
+
+    def steps(self):
+        return (self.world.home / "steps").read_text().count("\n")
+
+    def fired(self):
+        return set(os.listdir(self.world.home / "fired"))
+
+    def kills(self):
+        return sum(worker.code == -signal.SIGKILL for worker in self.workers)
 
     def write(self, name, text):
         with open(self.world.home / name, "a") as file:
             file.write(text + "\n")
 
-    def at_some_step(self, line):
-        self.write(f"at-{self.chance.randint(1, 75)}", line)
+    def at_some_step(self, name, action):
+        """At that step or the next: two that run at once can both see the later number."""
+        self.write("at-steps", f"[ $n -lt {self.chance.randint(1, self.lengths.clean)} ] || {once(name, action)}")
+
+    def add_to_hook(self, name, line, where="repo"):
+        self.hooks.setdefault(name, []).append(line)
+        self.world.hook(name, "\n".join(self.hooks[name]), where)
 
     def crash(self):
-        self.at_some_step(KILL)
+        self.at_some_step("crash", f"{KILL} && {mark('crash')}")
+
+    def crash_in_turn(self):
+        self.write("in-engine", once("crash_in_turn", f"{KILL} && {mark('crash_in_turn')}"))
 
     def crash_again_in_recovery(self):
-        self.write(
-            "in-engine",
-            f'rm "$HOME/in-engine"; n=$(wc -l < "$HOME/steps"); echo \'{KILL}\' > "$HOME/at-$((n + {self.chance.randint(1, 45)}))"; {KILL}',
-        )
+        self.crash_in_turn()
+        first = '"$HOME/fired/crash_in_turn"'
+        step = f"$(($(cat {first}) + {self.chance.randint(1, self.lengths.recovery)}))"
+        again = once("crash_again", f"{KILL} && {mark('crash_again_in_recovery')}")
+        self.write("at-steps", f"[ ! -s {first} ] || [ $n -lt {step} ] || {again}")
 
     def outage(self):
-        self.at_some_step('touch "$HOME/hub-down"; sleep 0.1')
+        self.at_some_step("outage", 'touch "$HOME/hub-down"; sleep 0.1')
 
-    def some_times(self, name, action):
-        self.write(name, "\n" * self.chance.randint(0, 2))
-        return f'step; [ -s "$HOME/{name}" ] || exit 0; sed -i 1d "$HOME/{name}"; {action}'
+    def refuse_some_times(self, fault):
+        self.write(fault, "\n" * self.chance.randint(0, 2))
+        return f'step; [ ! -s "$HOME/{fault}" ] || {{ sed -i 1d "$HOME/{fault}"; {mark(fault)}; exit 1; }}'
 
     def refused_push(self):
-        self.world.hook("pre-receive", self.some_times("refusals", "exit 1"), where="origin")
+        self.add_to_hook("pre-receive", self.refuse_some_times("refused_push"), where="origin")
 
     def hanging_push(self):
         self.world.tune(GIT_TIMEOUT_S=2)
-        hook = self.chance.choice(["pre-receive", "post-receive"])
-        self.world.hook(hook, 'rm "$HOME/hang" 2>/dev/null || exit 0; sleep 600', where="origin")
-        self.write("hang", "")
+        hang = f'[ -e "$HOME/fired/hanging_push" ] || {{ {mark("hanging_push")}; sleep 600; }}'
+        self.add_to_hook(self.chance.choice(["pre-receive", "post-receive"]), hang, where="origin")
 
     def failing_hook(self):
-        self.world.hook(self.chance.choice(["pre-commit", "commit-msg", "pre-push"]), self.some_times("no", "exit 1"))
+        hook = self.chance.choice(["pre-commit", "commit-msg", "pre-push"])
+        self.add_to_hook(hook, self.refuse_some_times("failing_hook"))
 
     def missing_worktree(self):
-        self.test += '; [ -e "$HOME/deleted" ] || { touch "$HOME/deleted"; rm -rf "$PWD"; }'
+        self.test += "; " + once("missing_worktree", f'rm -rf "$PWD" && {mark("missing_worktree")}')
 
     def clock_jump(self):
-        self.at_some_step(f'echo {self.chance.choice([-86400, -60, 3600, 86400 * 30])} > "$HOME/jump"')
+        self.at_some_step("clock_jump", f'echo {self.chance.choice([-86400, -60, 3600, 86400 * 30])} > "$HOME/jump"')
 
     def full_disk(self):
         """The agent's folder or the clone's .git is on a small tmpfs, which fills up at some step."""
@@ -87,25 +139,43 @@ class Round:
         subprocess.run([need("mount"), "-t", "tmpfs", "-o", "size=4m", "tmpfs", place], check=True)
         self.stack.callback(subprocess.run, [need("umount"), "--lazy", place], check=True)
         shutil.copytree(saved, place, dirs_exist_ok=True)
-        fill = f'cat /dev/zero > {place}/filler 2>/dev/null; touch "$HOME/full"'
-        self.write("in-engine", f'rm "$HOME/in-engine"; {fill}') if self.chance.random() < 0.5 else self.at_some_step(
-            fill
-        )
+        overflow = f'cat /dev/zero 2>&1 >> {place}/filler | grep -q "No space left"'
+        fill = f'{overflow} && touch "$HOME/full" && {mark("full_disk")}'
+        if self.chance.random() < 0.5:
+            self.write("in-engine", once("full_disk", fill))
+        else:
+            self.at_some_step("full_disk", fill)
         self.mend.append(place / "filler")
+
+    def add_task(self):
+        return self.hub.add("Survive", testCommand=self.test, context={"setupCommand": "step; touch installed"})
 
     def start(self):
         command = [sys.executable, "-I", "-S", "-c", JUMPY_CLOCK + LOADER, PRODUCT, "start", "a", "--hub", self.hub.url]
         line = 'echo $$ > "$HOME/worker"; exec "$@"'
-        return self.world.launch("sh", "-c", line, "sh", *command, env={"CORTEX_API_KEY": self.hub.key})
+        self.workers.append(self.world.launch("sh", "-c", line, "sh", *command, env={"CORTEX_API_KEY": self.hub.key}))
+        return self.workers[-1]
 
-    def supervise(self, worker, task):
+    def is_over(self, task, awaited):
+        """A fault that is still awaited gets its chance: the lead hands the task out again, or the worker tidies up."""
+        waiting = awaited and awaited not in self.fired()
+        if waiting and task.escalated:
+            self.hub.clear(task)
+            return False
+        if task.state != "review" and not task.escalated:
+            return False
+        self.settled_at = self.settled_at or time.monotonic()
+        return not waiting or time.monotonic() > self.settled_at + TIDYING_S
+
+    def supervise(self, worker, task, awaited=None):
         """Play the service manager, the network and the operator until the task is settled."""
         home, hub, deadline = self.world.home, self.hub, time.monotonic() + 60
-        while not (task.state == "review" or task.escalated):
+        while not self.is_over(task, awaited):
             assert time.monotonic() < deadline, hub.dump()
             if (home / "hub-down").exists():
                 (home / "hub-down").unlink()
                 hub.down()
+                (home / "fired" / "outage").touch()
                 time.sleep(self.chance.random() / 2)
                 self.maybe_reclaim(task)
                 hub.up()
@@ -114,7 +184,6 @@ class Round:
                 for path in (*self.mend, home / "full"):
                     path.unlink(missing_ok=True)
             if worker.code is not None:
-                self.restarts += 1
                 self.maybe_reclaim(task)
                 worker = self.start()
             time.sleep(0.01)
@@ -122,11 +191,12 @@ class Round:
 
     def maybe_reclaim(self, task):
         with self.hub.changed:
-            if task.holder and task.state != "review" and self.chance.random() < 0.4:
+            if task.holder and task.state != "review" and self.chance.random() < self.reclaim_chance:
                 self.hub.reclaim(task)
 
     def disarm(self):
-        for path in (*self.world.home.glob("at-*"), *self.mend):
+        (self.world.home / "at-steps").write_text("")
+        for path in self.mend:
             path.unlink(missing_ok=True)
 
 
@@ -154,23 +224,41 @@ def places_of_work(world):
     return files
 
 
+def steps_to_review(folder, crash):
+    """The steps of a round with no fault, or those after a crash in the engine's turn."""
+    with World(folder) as world, Hub() as hub, ExitStack() as stack:
+        play = Round(world, hub, 0, stack)
+        play.reclaim_chance = 0
+        world.tune(READINESS_EVERY_S=600)  # its probes would make a slow round a longer one
+        if crash:
+            play.crash_in_turn()
+        task = play.add_task()
+        play.supervise(play.start(), task)
+        assert (task.state, task.attempt, play.kills()) == ("review", 1, int(crash))
+        return play.steps() - (int((world.home / "fired" / "crash_in_turn").read_text()) if crash else 0)
+
+
+@pytest.fixture(scope="session")
+def lengths(tmp_path_factory):
+    """Counted, since a fault armed for a step past the round's end would test nothing."""
+    return SimpleNamespace(
+        clean=steps_to_review(tmp_path_factory.mktemp("world"), crash=False),
+        recovery=steps_to_review(tmp_path_factory.mktemp("world"), crash=True),
+    )
+
+
 @pytest.mark.parametrize("seed", range(ROUNDS))
-def test_no_work_is_lost(world, hub, seed, request):
-    world.tune(**WAITS, READINESS_EVERY_S=0.5, FETCH_WAITS_S=[0.1])
-    world.fake_claude()
-    world.script("step", STEP)
-    world.script("git", f'step </dev/null; {basic_folder()}/git "$@"; code=$?; step </dev/null; exit $code')
-    (world.home / "engine.sh").write_text(ENGINE)
+def test_no_work_is_lost(world, hub, seed, lengths, record_property):
     with ExitStack() as stack:
-        play = Round(world, hub, seed, stack)
-        faults = dict.fromkeys(
-            [FAULTS[seed % len(FAULTS)], *play.chance.sample(["crash", "crash", *FAULTS], play.chance.randint(0, 2))]
-        )
+        play = Round(world, hub, seed, stack, lengths)
+        first = FAULTS[seed % len(FAULTS)]
+        others = play.chance.sample(["crash", "crash", *FAULTS], play.chance.randint(0, 2))
+        faults = list(dict.fromkeys([first, *others]))
         for fault in faults:
             getattr(play, fault)()
         before = world.checkout_state()
-        task = hub.add("Survive", testCommand=play.test, context={"setupCommand": "step; touch installed"})
-        worker = play.supervise(play.start(), task)
+        task = play.add_task()
+        worker = play.supervise(play.start(), task, awaited=first)
         play.disarm()
         if worker.code is not None:
             worker = play.start()
@@ -178,7 +266,18 @@ def test_no_work_is_lost(world, hub, seed, request):
         world.cw("stop", "a")
         worker.wait(None)
 
-        written = set((world.home / "written").read_text().split()) if (world.home / "written").exists() else set()
+        written = set((world.home / "written").read_text().split())
+        record_property(
+            "campaign_round",
+            {
+                "fired": {fault: fault in play.fired() for fault in faults},
+                "lengths": vars(lengths),
+                "kills": play.kills(),
+                "files": len(written),
+                "review": task.state == "review",
+            },
+        )
+        assert first in play.fired(), (play.steps(), lengths)
         assert written <= places_of_work(world), faults
         for branch in world.branches():
             assert not {"junk", "installed"} & set(world.files(branch))
@@ -186,9 +285,3 @@ def test_no_work_is_lost(world, hub, seed, request):
         assert len({json.dumps(frame) for frame in sent}) == len({frame["attempt"] for frame in sent})
         until(lambda: not world.processes(), 5)
         assert world.checkout_state() == before
-        request.node.user_properties += [
-            ("faults", " ".join(faults)),
-            ("restarts", play.restarts),
-            ("files", len(written)),
-            ("state", task.state),
-        ]
