@@ -24,7 +24,7 @@ def test_update_check_and_rollback(world, hub, copy):
 
 
 BAD_FILES = {
-    "cut short": lambda: release("9.0.0").partition(b"\ndef main(")[0],
+    "cut short": lambda: release("9.0.0", cut_short=True),
     "trial run": lambda: release("9.0.0")[:100_000],
     "AssertionError": lambda: release("9.0.0", crash_in="version"),
     "an HTML page": lambda: b"<!doctype html><title>Sign in</title>",
@@ -107,17 +107,19 @@ def test_an_outage_neither_loses_the_outcome_nor_undoes_a_good_update(world, hub
 
 def test_an_update_whose_worker_dies_goes_back(world, hub, copy):
     start(world, hub, "a")
-    hub.files[STOCK_ROUTE] = release("9.0.0").replace(b"        self._save()\n", b"        raise CwError('broken')\n")
-    assert "broken" in cw(world, "update", "--restart", code=1).err
-    assert world.status()["running"] and installed(world) == release()
+    hub.files[STOCK_ROUTE] = release("9.0.0", crash_on_saving="state.json")
+    said = cw(world, "update", "--restart", code=1).err
+    assert "crashed on saving state.json" in said
+    assert f"went back to v{VERSION}" in said
+    assert world.status()["running"]
+    assert installed(world) == release()
 
 
 @pytest.mark.parametrize("how", ["cw stop", "SIGTERM"])
 def test_a_stop_during_the_trial_stops_the_agent(world, hub, copy, how):
     start(world, hub, "a")
-    pid, first = world.status()["pid"], b"    log = Log(folder, None if launch.quiet"
-    slow = b"    (Path.home() / 'began').touch(); time.sleep(1)\n"
-    hub.files[STOCK_ROUTE] = release("9.0.0").replace(first, slow + first)
+    pid = world.status()["pid"]
+    hub.files[STOCK_ROUTE] = release("9.0.0", pause_in="start")
     world.launch(world.home / ".local/bin/cw", "update", "--restart")
     began(world)
     world.cw("stop", "a") if how == "cw stop" else os.kill(pid, signal.SIGTERM)

@@ -4,11 +4,33 @@ import cortex_worker
 from support.world import PRODUCT
 
 VERSION = cortex_worker.__version__
+# Faults go in just before this, and use only the standard library, so that they fit any later text of the product.
+ENTRY = "\nif __name__ =="
+CRASH_ON_SAVING = """
+def crash_on_saving(event, args):
+    if event == "os.rename" and os.path.basename(args[1]) == {name!r}:
+        sys.exit("crashed on saving " + {name!r})
+sys.addaudithook(crash_on_saving)
+"""
+PAUSE = """
+if {command!r} in sys.argv:
+    open(os.path.expanduser("~/began"), "w").close()
+    time.sleep(1)
+"""
 
 
-def release(version=VERSION, crash_in=None):
-    """The file under another version. It can be made to crash in one command."""
+def release(version=VERSION, crash_in=None, crash_on_saving=None, pause_in=None, cut_short=False):
+    """The file under another version, with a fault if one is asked for.
+
+    `crash_in` and `pause_in` name a command, and `crash_on_saving` a file. A pause shows itself to `began`.
+    A file that is cut short still parses.
+    """
     source = PRODUCT.read_text(encoding="utf-8").replace(f'__version__ = "{VERSION}"', f'__version__ = "{version}"')
+    body, ending = source.split(ENTRY)
     if crash_in:
-        source = source.replace("\nif __name__ ==", f"\nassert {crash_in!r} not in sys.argv\nif __name__ ==")
-    return source.encode()
+        body += f"\nassert {crash_in!r} not in sys.argv"
+    if crash_on_saving:
+        body += CRASH_ON_SAVING.format(name=crash_on_saving)
+    if pause_in:
+        body += PAUSE.format(command=pause_in)
+    return (body if cut_short else body + ENTRY + ending).encode()
