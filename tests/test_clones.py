@@ -39,7 +39,9 @@ def test_work_stashed_at_a_crash_is_listed(world):
     began(world)
     run.kill()
     world.task("touch two")
-    assert world.kept_refs()
+    (ref,) = world.kept_refs()
+    assert world.git("show", f"{ref}^3:hello.txt") == "hello"  # a stash's third parent has its untracked files
+    assert ref in world.cw("ls").out
 
 
 def test_a_shallow_clone_continues_a_branch_older_than_its_history(world):
@@ -69,6 +71,7 @@ def test_a_crash_leaves_no_snapshot_ref(world):
     run = world.spawn("run", "Slow", "--exec", EDIT, "--test", 'touch "$HOME/began"; sleep 600')
     began(world)
     run.kill()
+    assert world.git("for-each-ref", "refs/cortex/snapshot") != ""
     world.task("touch two")
     assert world.git("for-each-ref", "refs/cortex/snapshot") == ""
 
@@ -115,7 +118,8 @@ def test_a_file_named_head_is_committed(world):
 def test_on_the_oldest_git_stashed_work_is_kept(world):
     world.use("old-git")
     world.task("echo more >> README.md; git stash -q; touch other")
-    assert world.kept_refs(), world.git("stash", "list")
+    (ref,) = world.kept_refs()
+    assert world.git("show", f"{ref}:README.md") == "# App\nmore"
 
 
 def test_a_branch_that_git_cannot_make_here_is_worked_on_detached(world):

@@ -330,20 +330,21 @@ def test_a_restart_that_cannot_start_leaves_the_agent_running(world, hub, agent)
 def test_a_restart_with_a_mistyped_key_keeps_the_good_one_and_strands_no_task(world, hub, agent):
     task = hub.add("Slow", f"{EDIT}\n{BLOCK}")
     began(world)
-    world.cw("restart", "a", "--api-key", "mistyped-key-0123", code=2)
+    assert "refused the key" in world.cw("restart", "a", "--api-key", "mistyped-key-0123", code=2).err
     saved = json.loads((world.agent_dir() / "start.json").read_text())
     assert (saved["apiKey"], world.status()["running"] or task.state == "pending") == (hub.key, True)
 
 
 @pytest.mark.parametrize("command", [("rm", "a"), ("uninstall", "-y")])
 def test_removal_does_not_drop_an_unsent_outcome(world, hub, agent, command):
-    hub.add("Slow", f"{EDIT}\n{BLOCK}")
+    task = hub.add("Slow", f"{EDIT}\n{BLOCK}")
     began(world)
     hub.down()
     go(world)
     until(lambda: world.state()["unconfirmed"])
     world.cw("stop", "a")
-    world.cw(*command, code=1)
+    assert f"the outcome of {task.id}, which the hub lacks" in world.cw(*command, code=1).err
+    assert world.status()["unconfirmed"] == [{"type": "task.complete", "taskId": task.id}]
 
 
 def test_a_logout_hands_the_task_back(world, hub, agent):
@@ -399,7 +400,7 @@ def test_start_in_another_clone_does_not_hide_kept_work(world, hub, agent):
     hub.wait(lambda: task.escalated)
     world.cw("stop", "a")
     world.git("clone", world.origin, world.root / "other")
-    daemon(world, hub, cwd=world.root / "other", code=None)
+    assert f"a still has work in {world.repo}" in daemon(world, hub, cwd=world.root / "other", code=1).err
     assert world.kept_refs()[0] in world.cw("status", "a").out
 
 

@@ -89,20 +89,22 @@ def test_markers_of_a_draft_that_conflicts_with_the_base_are_not_pushed(world, h
     began(world)
     world.commit({"README.md": "theirs\n"})
     go(world)
-    hub.wait_outcome(task, 2)
+    assert "conflict markers are left in README.md" in hub.wait_outcome(task, 2)["result"]["error"]
     assert "<<<<<<<" not in world.git("log", "-p", "-m", "--all", cwd=world.origin)
 
 
 def test_markers_in_a_file_that_is_not_diffed_are_not_pushed(world, hub, agent):
     world.commit({".gitattributes": "*.lock -diff\n", "deps.lock": "old\n"})
-    task, _ = sent_back(world, hub, "echo ours > deps.lock", {"deps.lock": "theirs\n"}, "touch other")
+    task, outcome = sent_back(world, hub, "echo ours > deps.lock", {"deps.lock": "theirs\n"}, "touch other")
+    assert "conflict markers are left in deps.lock" in outcome["result"]["error"]
     assert "<<<<<<<" not in world.files(task.branch)["deps.lock"]
 
 
 def test_a_conflict_without_markers_is_not_settled_by_doing_nothing(world, hub, agent):
     world.commit({"logo.bin": b"\0old"})
-    _, outcome = sent_back(world, hub, r"printf '\0ours' > logo.bin", {"logo.bin": b"\0theirs"}, "true")
-    assert outcome["status"] == "failed"
+    task, outcome = sent_back(world, hub, r"printf '\0ours' > logo.bin", {"logo.bin": b"\0theirs"}, "true")
+    assert outcome["result"]["error"].startswith("no changes")
+    assert world.git("rev-list", f"{task.branch}..main", cwd=world.origin) != ""
 
 
 def test_a_conflicted_merge_keeps_the_bases_ignored_but_tracked_files(world, hub, agent):
@@ -116,13 +118,15 @@ def test_a_conflicted_merge_keeps_the_bases_ignored_but_tracked_files(world, hub
 def test_a_reset_during_a_conflict_does_not_undo_the_base(world, hub, agent):
     base = {"README.md": "theirs\n", "new.txt": "x"}
     task, outcome = sent_back(world, hub, "echo ours > README.md", base, "git reset -q --hard; echo both > README.md")
-    assert outcome["status"] == "failed" or "new.txt" in world.files(task.branch)
+    assert outcome["status"] == "completed"
+    assert world.files(task.branch) == {"README.md": "both\n", "new.txt": "x"}
+    assert world.git("rev-list", f"{task.branch}..main", cwd=world.origin) == ""
 
 
 def test_an_engine_cannot_turn_off_the_tests_of_its_next_attempt(world, hub, agent):
     world.profile(testCommand="false", repairRounds=0)
     task = hub.add("Greet", f"{EDIT}; echo '{{}}' > .cortex/project-profile.json")
-    assert hub.wait_outcome(task, 2)["status"] == "failed"
+    assert hub.wait_outcome(task, 2)["result"]["error"].startswith("tests failed (exit 1): false")
 
 
 def test_a_profile_that_the_engine_broke_can_be_mended_in_the_next_round(world, hub, agent):

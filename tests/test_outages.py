@@ -351,6 +351,7 @@ def test_a_task_that_kills_its_worker_does_not_loop_for_free(world, hub):
         if task.failures:
             break
     assert task.failures, f"{len(world.calls())} engine runs, none charged"
+    assert task.error.startswith("cw was killed 3 times")
 
 
 def test_a_handoff_sent_late_does_not_block_the_engine_for_an_hour(world, hub, agent):
@@ -411,4 +412,6 @@ def test_a_handoff_pushes_the_work_that_a_crash_left(world, hub, agent):
     agent.kill()
     world.start(hub)
     handoff = hub.wait_outcome(task)["handoff"]
-    assert task.branch in world.branches(), handoff
+    assert handoff["branch"] == task.branch
+    assert handoff["commit"] == world.git("rev-parse", task.branch, cwd=world.origin)
+    assert world.files(task.branch) == {"README.md": "# App\n", "hello.txt": "hello\n"}
