@@ -60,6 +60,7 @@ def test_every_command_line_in_the_manual_parses():
 
 def test_every_variable_profile_key_and_kind_is_documented():
     variables = set(re.findall(r'"(CORTEX_[A-Z_]+[A-Z])"', page("cortex_worker.py"))) - {"CORTEX_MCP_TOKEN"}
+    assert "CORTEX_HUB_URL" in variables
     assert [name for name in variables if f"`{name}`" not in page("docs/commands.md")] == []
     assert [key for key in cortex_worker.PROFILE_KEYS if f"| `{key}` |" not in page("docs/profile.md")] == []
     assert [kind for kind in cortex_worker.KEPT_KINDS if f"| `{kind}` |" not in page("docs/reviewing.md")] == []

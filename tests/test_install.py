@@ -20,7 +20,9 @@ def test_the_piped_line_checks_installs_and_starts(world, hub, served):
     assert "This machine is ready" in done.out and "connected to the hub" in done.out
     hub.wait_state(hub.add("Greet", EDIT), "review")
     assert "running" in cw(world, "ls").out and not list((world.root / "tmp").iterdir())
-    assert not [request for request in hub.requests if "worker." in request[1] and hub.key in str(request)]
+    downloads = [request for request in hub.requests if "worker." in request[1]]
+    assert downloads
+    assert hub.key not in str(downloads)
 
 
 def test_a_script_that_is_cut_off_does_nothing(world, hub, served):

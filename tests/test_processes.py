@@ -85,7 +85,9 @@ def test_as_process_1_it_leaves_no_zombie(world):
     line = "sh -c 'sleep 0.1 &'; sleep 1; ps -e -o stat= > states"
     command = (need("unshare"), "-pf", "--mount-proc", sys.executable, "-I", "-S", "-c", LOADER, PRODUCT)
     result = world.run(*command, "run", "Greet", "--exec", line, "--json").json
-    assert "Z" not in world.files(result["branch"])["states"]
+    states = world.files(result["branch"])["states"]
+    assert "R" in states  # ps itself
+    assert "Z" not in states
 
 
 def test_ssh_has_no_terminal_on_which_to_ask_about_a_host_key(world):
