@@ -6,23 +6,24 @@
 
 This file is the whole product. Each section does one job and uses only the sections above it.
 
-Ground   1. Errors; 2. Limits; 3. Text; 4. Redaction; 5. Files; 6. Agent folders; 7. Logs; 8. Threads
-Machine  9. POSIX; 10. Windows; 11. Cancelling and locks; 12. Processes; 13. Network;
-         14. Embedded websocket-client; 15. WebSocket; 16. Git; 17. Pull requests;
-         18. Installing programs; 19. Service managers
-Work     20. Tasks and outcomes; 21. History; 22. Project profile; 23. Kinds of project; 24. Worktree;
-         25. Kept work; 26. Snapshots; 27. Starting point; 28. The change; 29. The search for secrets;
-         30. Pushing; 31. Saving work locally; 32. Transcript; 33. Setup and tests; 34. Setup ahead;
-         35. MCP entries; 36. Reset times; 37. Engine interface; 38. claude; 39. codex; 40. gemini;
-         41. agy; 42. Engine runs; 43. Prompt; 44. A task's workspace; 45. Delivery; 46. Reports;
-         47. Pipeline; 48. Recovery; 49. Version ranges; 50. Requirements; 51. Probes
-Fleet    52. Stored state; 53. Settings; 54. Hub frames; 55. Hub link; 56. MCP relay; 57. Readiness;
-         58. Reporting to the hub; 59. Upkeep; 60. Worker loop
-Person   61. Terminal; 62. This program; 63. Choosing the agent; 64. Finding the hub and the key;
-         65. Settings from flags; 66. cw run; 67. Removing an agent; 68. Replacing this file;
-         69. Being an agent; 70. cw start; 71. cw stop and restart; 72. cw ls, status and history;
-         73. cw logs and tail; 74. cw check; 75. cw update; 76. cw doctor; 77. cw service;
-         78. cw install and uninstall; 79. Command table; 80. Main
+Ground   1. Errors; 2. Limits; 3. Text; 4. Secrets; 5. Redaction; 6. Files; 7. Agent folders; 8. Logs;
+         9. Threads
+Machine  10. POSIX; 11. Windows; 12. Cancelling and locks; 13. Processes; 14. Network;
+         15. Embedded websocket-client; 16. WebSocket; 17. Git; 18. Pull requests; 19. Installing programs;
+         20. Service managers
+Work     21. Tasks and outcomes; 22. History; 23. Project profile; 24. Kinds of project; 25. Worktree;
+         26. Kept work; 27. Snapshots; 28. Starting point; 29. The search for secrets; 30. The change;
+         31. Pushing; 32. Saving work locally; 33. Transcript; 34. Setup and tests; 35. Setup ahead;
+         36. MCP entries; 37. Reset times; 38. Engine interface; 39. claude; 40. codex; 41. gemini; 42. agy;
+         43. Engine runs; 44. Trying an engine; 45. Prompt; 46. A task's workspace; 47. Delivery;
+         48. Reports; 49. Pipeline; 50. Recovery; 51. Version ranges; 52. Requirements; 53. Probes
+Fleet    54. Stored state; 55. Settings; 56. Hub frames; 57. Hub link; 58. MCP relay; 59. The hub's project;
+         60. Readiness; 61. Reporting to the hub; 62. Upkeep; 63. Worker loop
+Person   64. Terminal; 65. This program; 66. Choosing the agent; 67. Finding the hub and the key;
+         68. Settings from flags; 69. cw run; 70. Removing an agent; 71. Replacing this file;
+         72. Being an agent; 73. cw start; 74. cw stop and restart; 75. cw ls, status and history;
+         76. cw logs and tail; 77. cw check; 78. cw update; 79. cw doctor; 80. cw service;
+         81. cw install and uninstall; 82. Command table; 83. Main
 
 Modules that only some commands need are imported where they are used, so that `cw ls` starts quickly
 and an idle agent stays small.
@@ -49,6 +50,7 @@ from pathlib import Path
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import http.client
+    import io
     import queue
     import socket
     import ssl
@@ -98,8 +100,21 @@ class Sick(CwError):
     """The machine is at fault and not the task, which another machine could do."""
 
 
+class Unfit(Sick):
+    """A fault of the machine or of the base that no quick look would show again, so that the agent must rest."""
+
+
+class Unusable(CwError):
+    """The project cannot be made ready for any task: its profile, a file to copy or its checkout hook is wrong."""
+
+
 class Cancelled(Exception):
     """A cancel token was set. The argument is its reason."""
+
+
+def out_of_memory() -> Sick:
+    problem = "the system gives cw no more memory or threads"
+    return Sick(problem, "free some memory, or raise `ulimit -v` and `ulimit -u`")
 
 
 def explain(error: BaseException) -> str:
@@ -108,6 +123,8 @@ def explain(error: BaseException) -> str:
         return str(error)
     if isinstance(error, OSError):
         return f"{error.strerror or error}" + (f": {error.filename}" if error.filename else "")
+    if isinstance(error, MemoryError):
+        return str(out_of_memory())
     line, trace = 0, error.__traceback__
     while trace:
         line = trace.tb_lineno if trace.tb_frame.f_globals is globals() else line
@@ -123,6 +140,7 @@ FRAME_LIMIT = 8 * MIB
 NESTING_LIMIT = 100
 LINE_LIMIT = 4 * MIB
 PROMPT_LIMIT = 1 * MIB
+ANSWER_LIMIT = 200_000  # characters of an engine's last message, which may be the whole result of a task
 PROFILE_LIMIT = 256 * KIB
 CONFIG_LIMIT = 64 * MIB  # ~/.claude.json grows with every project
 DOWNLOAD_LIMIT = 8 * MIB
@@ -165,6 +183,11 @@ def plain(text: str) -> str:
 
 def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def within_answer_limit(text: str) -> str:
+    notice = f"\n[cut at the limit of {ANSWER_LIMIT:,} characters]"
+    return text if len(text) <= ANSWER_LIMIT else text[: ANSWER_LIMIT - len(notice)] + notice
 
 
 def last_lines(text: str, count: int, limit: int) -> str:
@@ -213,6 +236,11 @@ def as_number(value: object) -> float:
     return value if sane else 0  # type: ignore[return-value]
 
 
+def known_fields(names: Sequence[str], data: Json) -> Json:
+    """A stored record may have fields that a later version added."""
+    return {name: data[name] for name in names if name in data}
+
+
 def parse_json(data: bytes, **options: Any) -> Json:
     """Parse one JSON object, or raise ValueError with the cause and, where there is one, the line."""
     too_deep = ValueError(f"it is nested more than {NESTING_LIMIT} levels deep")
@@ -236,7 +264,7 @@ def parse_json(data: bytes, **options: Any) -> Json:
     raise too_deep
 
 
-# ==== 4. Redaction ====
+# ==== 4. Secrets ====
 
 # KEY and AUTH count as the last word only: AUTH_ISSUER and CACHE_KEY_PREFIX are no secrets.
 SECRET_NAME = (
@@ -247,15 +275,149 @@ HARMLESS_NAME = (
     r"^PWD$|^CORTEX_TASK_|^GIT_CONFIG_KEY_|PUBLIC|PUBLISHABLE|CACHE_KEY|GPG_KEY$"
     r"|(?:FILE|PATH|DIR|URL|URI|ENDPOINT|NAME|TYPE|HEADER|PREFIX|TTL|EXPIR\w+|LENGTH|ARN|COMMAND|(?<!SECRET)_ID)$"
 )
-HARMLESS_VALUE = (
-    r"[A-Z]?[a-z]{1,15}|[A-Z]{1,15}|[\d.]{1,11}"  # a word or a number
-    r"|\$\{.*|\$\(.*|\$[A-Z_]+|%\w+%|<.*>|\{\{.*|(?:process\.)?env\.\w+"  # a reference to one
-    r"|(?:~|\.\.?)?(?:/[a-z0-9._-]+)+|[A-Za-z]:\\.*|[\w./-]+\.(?:json|pem|key|p12|txt|ya?ml)|\w+://.*"  # a place
+# A name that ends in one of these holds a credential, however plain its value. PARTITION_KEY and TOKEN_COLUMN need not.
+CREDENTIAL_WORD = (
+    r"(?i:passw(?:or)?d|passphrase|(?<![a-z])(?:ssh)?(?:pass|pwd?)|secret|token"
+    r"|(?:api|access|account|app|encryption|license|master|private|secret|signing)[_-]?key)"
+)
+IDENTIFIER = r"[A-Za-z][a-z]*(?:[_.:-][a-z]+|[A-Z][a-z]+)+\d?|[A-Z]+(?:_[A-Z]+)+"
+WORD_OR_NUMBER = r"[A-Z]?[a-z]{1,15}|[A-Z]{1,15}|[\d.]{1,11}"
+STAND_IN = (
+    r"\$\{.*|\$\(.*|\$[A-Z_]+|%\w+%|<.*>|<%.*|\{\{.*|(?:process\.)?env\.\w+"  # a reference to a secret
+    r"|(?:~|\.\.?)?(?:/[a-z0-9._-]+)+|[A-Za-z]:\\.*|[\w./-]+\.(?:json|pem|key|p12|txt|ya?ml)|\w+://.*"  # its place
+    r"|(?i:your[-_].*|change[-_]?me.*|x+|postgres|mysql|root|admin|password|secret|test|example|true|false|null|none)"
 )
 # Secrets inside a value, whatever its name.
 INNER_SECRETS = r"://[^/\s:@]*:([^/\s]+)@|https?://([^/\s:@]{16,})@|\b[Bb]earer +([\w.~+/=-]{12,})"
 ASSIGNMENT = r"""(?<![\w.-])([\w.-]{1,100})["']?[ \t]*[=:][ \t]*(?:"([^"]{0,9000})"|'([^']{0,9000})'|([^\s"',;]+))"""
+# A credential's name and its value, in any syntax: NAME=value, "name": "value", ('NAME', 'value'), <name>value</name>.
+CREDENTIAL_PHRASE = (
+    rf"""{CREDENTIAL_WORD}(?:["']\]?[ \t]*(?:=>|[=:,])|[ \t]*(?:=>|[=:>]))[ \t]*"""
+    r"""(?:"([^"\n]{1,500})"|'([^'\n]{1,500})'|([^\s"']{1,500}?)(?=[&;]\w+=|</|["']|[,;]?(?:\s|$)))"""
+)
+CODE = r"[a-z_.]+[(\[]"  # such as os.environ.get(
 PRIVATE_KEY_START = r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----"
+HUB_KEY_SHAPE = r"sk_ctx_(?!relay_)[\w-]{8,}"
+FEW_SECRETS = 200
+
+
+def looks_random(word: str) -> bool:
+    """Whether no person would have chosen it as a name: letters, capitals and digits change places too often."""
+    runs = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+", word)
+    changes = len(runs) - len(re.findall(r"[A-Za-z0-9]+", word))
+    if changes < 3:
+        return False
+    mean_length = sum(map(len, runs)) / len(runs)
+    if re.search(r"[0-9]", word):
+        return mean_length < 3.5
+    return changes >= 5 and mean_length < 2.8
+
+
+def is_secret_setting(name: str, value: str) -> bool:
+    if not re.search(SECRET_NAME, name.upper()) or re.search(HARMLESS_NAME, name.upper()):
+        return False
+    if re.search(rf"{CREDENTIAL_WORD}(?i:[_-]?(?:\d+|PROD|DEV|STAGING))?$", name):
+        return True
+    return not re.fullmatch(IDENTIFIER, value) or looks_random(value)
+
+
+class Secrets:
+    """The secret values of this machine, each with the name by which a message may call it.
+
+    Its collections only grow, an entry at a time, so any thread may add to them while another searches.
+    """
+
+    def __init__(self) -> None:
+        self.names: dict[str, str] = {}
+        self.hub_keys: list[str] = []
+        self.private_files: dict[str, str] = {}  # by fingerprint
+        # The first few are looked for one by one. A copied folder may bring thousands, which go by their longest word.
+        self.first: list[str] = []
+        self.by_word: dict[str, list[str]] = {}
+
+    def add(self, value: str, name: str) -> None:
+        """Output is handled line by line, so each line of a longer secret is a secret too."""
+        lines = [line.strip() for line in value.replace("\\n", "\n").splitlines() if not line.startswith("-----")]
+        secrets = [line for line in lines if len(line) >= 20]
+        if len(value.strip()) >= 8 and "\n" not in value.strip():
+            secrets.append(value.strip())
+        for secret in secrets:
+            if secret in self.names:
+                continue
+            self.names[secret] = name
+            word = max(re.findall(r"[A-Za-z0-9]+", secret), key=len, default="")
+            if len(self.first) < FEW_SECRETS or not word:
+                self.first.append(secret)
+            else:
+                self.by_word.setdefault(word, []).append(secret)
+
+    def add_hub_key(self, key: str, name: str = "the hub key") -> None:
+        self.add(key, name)
+        if len(key.strip()) >= 8 and key.strip() not in self.hub_keys:
+            self.hub_keys.append(key.strip())
+
+    def holds_hub_key(self, text: str) -> bool:
+        return any(key in text for key in self.hub_keys)
+
+    def found_in(self, text: str) -> list[str]:
+        """Longest first, or masking a secret that is part of another would leave the other's rest."""
+        candidates = list(self.first)
+        if self.by_word:
+            for word in set(re.findall(r"[A-Za-z0-9]+", text)):
+                candidates += self.by_word.get(word, ())
+        return sorted((secret for secret in candidates if secret in text), key=len, reverse=True)
+
+    def learn(self, variables: Iterable[tuple[str, str]]) -> None:
+        for name, value in variables:
+            if len(value) < 8:
+                continue
+            for key in re.findall(HUB_KEY_SHAPE, value) if "sk_ctx_" in value else ():
+                self.add_hub_key(key, "a hub key")
+            inner = re.findall(INNER_SECRETS, value) if "@" in value or "earer " in value else []
+            values = ["".join(groups) for groups in inner]
+            is_json = re.match(r'\s*\{\s*"', value)
+            if is_json or re.match(r"[^=]*=[^=][^;&]*[;&].*=", value):  # or a connection string
+                self.learn_settings(value)
+            if not is_json and is_secret_setting(name, value.strip()):
+                values.append(value.strip())
+            for secret in values:
+                is_file = os.path.isabs(secret) and os.path.exists(secret)
+                if not is_file and not re.fullmatch(f"{WORD_OR_NUMBER}|{STAND_IN}", secret):
+                    self.add(secret, f"the value of {name}")
+
+    def learn_settings(self, text: str) -> None:
+        """The assignments of a settings file, be it .env, YAML, JSON or code."""
+        for name, *spellings in re.findall(ASSIGNMENT, text.replace("&", " &")):
+            if not re.match(CODE, spellings[-1]):
+                self.learn([(name, "".join(spellings).replace(" &", "&"))])
+        for key in re.findall(rf"{PRIVATE_KEY_START}([^-]+)", text):
+            self.add(key, "a private key")
+
+    def learn_private_text(self, text: str, name: str) -> None:
+        """Of a file that is private as a whole, all that is a credential by its look or by the word before it."""
+        self.learn_settings(text)
+        for line in text.splitlines():
+            if re.match(r"(?:export )?\w*(?:PUBLIC|PUBLISHABLE|(?<!SECRET)_ID\b)", line):
+                continue
+            for word in re.findall(r"""[^\s"'`=:;,&?@()<>{}\[\]/\\|]{8,200}""", line):
+                if looks_random(word):
+                    self.add(word, name)
+            for phrase in re.finditer(CREDENTIAL_PHRASE, line):
+                value = phrase[1] or phrase[2] or phrase[3]
+                is_code = phrase[3] and re.match(rf"{CODE}|[a-z]+\.[a-z]|[{{\[|>]$", value)
+                if is_code or re.fullmatch(STAND_IN, value):
+                    continue
+                if len(value) >= 8 and not re.fullmatch(WORD_OR_NUMBER, value):
+                    self.add(value, name)
+                elif not line.lstrip().startswith(("#", "//", ";")):
+                    self.add(phrase[0], name)  # a plain word gives itself away only beside its name
+
+
+SECRETS = Secrets()
+
+
+# ==== 5. Redaction ====
+
 # Each pattern runs only on text that holds one of its hints: a regular expression is far slower than `in`.
 SECRET_SHAPES: tuple[tuple[tuple[str, ...], str, str], ...] = (
     (("://",), r"(://[^/\s:@?#]{0,200}:)[^/\s]{1,2000}@", r"\1***@"),
@@ -288,46 +450,6 @@ SECRET_SHAPES: tuple[tuple[tuple[str, ...], str, str], ...] = (
 )
 
 
-class Secrets:
-    """The secret values of this machine, each with the name by which a message may call it."""
-
-    def __init__(self) -> None:
-        self.names: dict[str, str] = {}
-
-    def add(self, value: str, name: str) -> None:
-        """Output is handled line by line, so each line of a longer secret is a secret too."""
-        lines = [line.strip() for line in value.replace("\\n", "\n").splitlines() if not line.startswith("-----")]
-        found = {line: name for line in lines if len(line) >= 20}
-        found.update({value.strip(): name} if len(value.strip()) >= 8 and "\n" not in value.strip() else {})
-        # Longest first, or masking a secret that is part of another would leave the other's rest.
-        self.names = dict(sorted({**found, **self.names}.items(), key=lambda item: -len(item[0])))
-
-    def learn(self, variables: Iterable[tuple[str, str]]) -> None:
-        for name, value in variables:
-            if len(value) < 8:
-                continue
-            inner = re.findall(INNER_SECRETS, value) if "@" in value or "earer " in value else []
-            values = ["".join(groups) for groups in inner]
-            is_json = re.match(r'\s*\{\s*"', value)
-            if is_json or re.match(r"[^=]*=[^=][^;]*;.*=", value):  # or a connection string
-                self.learn_file(value)
-            if not is_json and re.search(SECRET_NAME, name.upper()) and not re.search(HARMLESS_NAME, name.upper()):
-                values.append(value.strip())
-            for secret in values:
-                if not re.fullmatch(HARMLESS_VALUE, secret) and not (os.path.isabs(secret) and os.path.exists(secret)):
-                    self.add(secret, f"the value of {name}")
-
-    def learn_file(self, text: str) -> None:
-        """The assignments of a settings file, be it .env, YAML, JSON or code."""
-        found, code = re.findall(ASSIGNMENT, text), r"[a-z_.]+[(\[]"  # such as os.environ.get(
-        self.learn((name, "".join(value)) for name, *value in found if not re.match(code, value[-1]))
-        for key in re.findall(rf"{PRIVATE_KEY_START}([^-]+)", text):
-            self.add(key, "a private key")
-
-
-SECRETS = Secrets()
-
-
 def has_hint(text: str, hint: str) -> bool:
     """One that ends in = stands for any assignment to that word."""
     word = hint.removesuffix("=")
@@ -337,7 +459,7 @@ def has_hint(text: str, hint: str) -> bool:
 def redact(text: str) -> str:
     """The one door for text that leaves. Cut text after this, never before: half a secret is not masked."""
     text = plain(text)
-    for secret in SECRETS.names:
+    for secret in SECRETS.found_in(text):
         text = text.replace(secret, "***")
     lower = text.encode("ascii", "replace").decode().lower()  # on other text, `lower` takes 12 bytes a letter
     for hints, pattern, mask in SECRET_SHAPES:
@@ -355,6 +477,42 @@ def public(text: str) -> str:
     return text
 
 
+# How tools begin the line that tells why they failed. The first kind that the output has is the most telling.
+CAUSES = (
+    r"^(?:FAILED|ERROR|FAIL:|ERROR:) +\S|^\s*(?:● (?!Console)|--- FAIL|not ok \d|✖ (?!failing))|^test .* FAILED$",
+    r"^\s*(?:FAIL +\S|\d+\) \S)",
+    r"^(?:remote:)?\W*(?:[\w.]*(?:Error|Exception)\b.*:|(?i:error|fatal)\b(?!: failed to push some)|ERR_)"
+    r"|^npm (?:error|ERR!) (?!code|path)",
+    r".\berror(?: \w+)?:|^\s*×|^remote: +\S",
+    r"(?i)\b(?:errors?|fail(?:s|ed|ure)?|not found|cannot|denied|refused|no such)\b",
+)
+
+
+def cause_in(output: str) -> str:
+    """The one line of a failed command's output that says most: the first failing test or error, else its last."""
+    lines = [line[:1000] for line in redact(output).split("\n") if re.search(r"\w\w", line)]
+    for pattern in CAUSES:
+        for line in lines:
+            if re.search(pattern, line):
+                return shorten(" ".join(line.split()), 300)
+    return shorten(" ".join("".join(lines[-1:]).split()), 300)
+
+
+def with_cause(what: str, output: str) -> str:
+    """A failure, worded so that its first 200 characters, which are all that the lead is shown, hold the cause."""
+    cause = cause_in(output)
+    end = last_lines("\n".join(line for line in output.split("\n") if not line.startswith("hint:")), 40, 2500).strip()
+    if " ".join(end.split()) == cause:
+        return f"{what}: {cause}" if cause else what
+    return f"{what}: {cause}\n{end}"
+
+
+def shorten_middle(error: str) -> str:
+    """An error's cause and its fix, without the output between them."""
+    lines = error.split("\n")
+    return "\n".join([lines[0], *(line for line in lines[1:][-1:] if line.startswith("fix: "))])
+
+
 def one_line(text: str, limit: int) -> str:
     return shorten(" ".join(redact(text).replace("\nfix: ", "; fix: ").split()), limit)
 
@@ -367,7 +525,7 @@ def map_text(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-# ==== 5. Files ====
+# ==== 6. Files ====
 
 
 def open_private(path: Path, mode: str) -> Any:
@@ -430,11 +588,16 @@ def read_json(path: Path, limit: int = CONFIG_LIMIT) -> Json | None:
     return None if data is None else parse_json(data)
 
 
+def chunks_of(path: Path) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        yield from iter(partial(file.read, MIB), b"")
+
+
 def peek(path: Path, limit: int = PROFILE_LIMIT) -> str:
-    """The start of a text file that we only search for hints, or nothing."""
+    """The start of a text file that we only search for hints, or nothing. A path in it keeps its bytes."""
     with suppress(OSError):
         if path.is_file():
-            with open(path, encoding="utf-8-sig", errors="replace") as file:
+            with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
                 return file.read(limit)
     return ""
 
@@ -464,11 +627,16 @@ def long_path(path: Path | str) -> str:
 
 
 def remove_tree(path: Path | str) -> None:
-    """Delete a file or a folder, read-only ones too. A link goes; what it points to stays."""
-    pending, folders = [long_path(path)], []
+    """Delete a file or a folder, read-only ones too. A link goes; what it points to stays.
+
+    Where something is not ours to delete, all the rest goes before the error is raised.
+    """
+    pending = [long_path(path)]
+    folders = []
+    refusals = []
     while pending:
         current = pending.pop()
-        with suppress(FileNotFoundError):
+        try:
             info = os.lstat(current)
             if is_real_folder(info):
                 if info.st_mode & 0o700 != 0o700:
@@ -479,6 +647,13 @@ def remove_tree(path: Path | str) -> None:
             if getattr(info, "st_file_attributes", 0) & stat.FILE_ATTRIBUTE_READONLY:
                 os.chmod(current, 0o600)
             os.unlink(current)
+        except FileNotFoundError:
+            continue
+        except PermissionError as error:
+            refusals.append(error)
+    if refusals:
+        remove_if_empty(*map(Path, reversed(folders)))
+        raise refusals[0]
     for folder in reversed(folders):
         os.rmdir(folder)
 
@@ -489,7 +664,7 @@ def remove_if_empty(*folders: Path) -> None:
             folder.rmdir()
 
 
-# ==== 6. Agent folders ====
+# ==== 7. Agent folders ====
 
 RUN_SLOT_PREFIX = ".run-"  # the dot keeps the folders of `cw run` out of the numbering of agents
 
@@ -534,7 +709,25 @@ def all_folders() -> list[Folder]:
     return [folder for folder in map(Folder, agents + slots) if folder.exists()]
 
 
-# ==== 7. Logs ====
+def undeletable_folder() -> Path:
+    return worker_home() / ".undeletable"
+
+
+def remove_or_move_aside(path: Path) -> None:
+    """Clear a folder away, even if a container has left files of root's in it."""
+    try:
+        remove_tree(path)
+    except PermissionError:
+        os.rename(path, make_private_folder(undeletable_folder()) / f"{path.name}-{os.urandom(3).hex()}")
+
+
+def undeletable_notice() -> str:
+    if not os.path.exists(undeletable_folder()):
+        return ""
+    return f"Tasks have left files that belong to another user. Delete {undeletable_folder()} with sudo."
+
+
+# ==== 8. Logs ====
 
 
 def append_rotating(path: Path, text: str, limit: int) -> None:
@@ -566,7 +759,7 @@ class Log:
         self.write("WARN", text)
 
 
-# ==== 8. Threads ====
+# ==== 9. Threads ====
 
 
 def wait_until(condition: Callable[[], object], timeout: float) -> bool:
@@ -582,7 +775,10 @@ def wait_until(condition: Callable[[], object], timeout: float) -> bool:
 
 def in_thread(job: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=job, daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError:  # which is all that Python says when the system refuses a thread
+        raise out_of_memory() from None
     return thread
 
 
@@ -618,7 +814,7 @@ def in_background(job: Callable[[], object], done: Callable[[Exception | None], 
     return in_thread(work)
 
 
-# ==== 9. POSIX ====
+# ==== 10. POSIX ====
 
 # Linux ignores this resource limit, but hands it down. As a mark it survives `env -i` and the servers that
 # write their title over their environment.
@@ -687,6 +883,33 @@ class Posix:
                 self.adopting = self.libc.prctl(36, 1, 0, 0, 0) == 0  # PR_SET_CHILD_SUBREAPER
         self.reaping = self.adopting or os.getpid() == 1
 
+    def blot_out(self, secrets: Sequence[str]) -> None:
+        """Overwrite these in the arguments and the environment that we started with, which `ps` shows to a child."""
+        with suppress(ImportError, OSError, AttributeError):
+            import ctypes
+
+            for address, size in self._startup_text():
+                text = ctypes.string_at(address, size)
+                for secret in map(os.fsencode, secrets):
+                    for found in re.finditer(re.escape(secret), text):
+                        ctypes.memset(address + found.start(), ord("*"), len(secret))
+
+    def _startup_text(self) -> Iterator[tuple[int, int]]:
+        """Where that is in our memory: addresses and sizes."""
+        import ctypes
+
+        if self.name == "linux":
+            fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+            arguments, arguments_end, variables, variables_end = map(int, fields[45:49])
+            yield arguments, arguments_end - arguments
+            yield variables, variables_end - variables
+            return
+        libc = ctypes.CDLL(None)
+        for getter in (libc._NSGetArgv, libc._NSGetEnviron):
+            getter.restype = ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p))
+            for address in iter(partial(next, iter(getter()[0])), None):  # the array ends with a null pointer
+                yield address, len(ctypes.string_at(address))
+
     def release_memory(self) -> None:
         import gc
 
@@ -738,8 +961,9 @@ class Posix:
             return True
         return False
 
-    def interrupt(self, child: subprocess.Popen[bytes], leader_only: bool) -> None:
-        self._signal(child.pid if leader_only else -child.pid, 15)
+    def interrupt(self, child: subprocess.Popen[bytes], leader_signal: int) -> None:
+        """Ask it to end: with this signal to itself alone, or else with SIGTERM to its group."""
+        self._signal(child.pid if leader_signal else -child.pid, leader_signal or 15)
 
     def end_group(self, child: subprocess.Popen[bytes], spare_services: bool) -> None:
         """With `spare_services`, what it left running stays until the last `end_strays`."""
@@ -747,12 +971,11 @@ class Posix:
         if not spare_services and self._signal(-child.pid, 15) and not gone():
             self._signal(-child.pid, 9)
         if spare_services and self.adopting and self.may_have_strays():
-            self.service_groups |= {row.group for row in self._find_strays("", 0)}
+            self.service_groups |= {row.group for row in self._find_strays("", 0, with_orphans=True)}
 
-    def is_open_in_service(self, path: Path) -> bool:
+    def files_open_in_services(self) -> set[str]:
         rows = [row for row in self._processes() if row.group in self.service_groups] if self.service_groups else []
-        links = (link for row in rows for link in Path(f"/proc/{row.pid}/fd").glob("*"))
-        return os.path.realpath(path) in map(os.path.realpath, links)
+        return {os.path.realpath(link) for row in rows for link in Path(f"/proc/{row.pid}/fd").glob("*")}
 
     def kill(self, pid: int) -> None:
         with suppress(OSError):
@@ -763,22 +986,24 @@ class Posix:
         """While we adopt orphans, each stray of this process is a descendant: no child, no search."""
         return not self.adopting or self._reap_orphans()
 
-    def end_strays(self, tag: str, mark: int = 0) -> None:
-        """End each process whose environment holds the tag, our orphans, and their kin.
+    def end_strays(self, tag: str, mark: int, with_orphans: bool) -> None:
+        """End each process whose environment holds the tag, perhaps our orphans, and their kin.
 
         With a mark this is the last sweep, which also ends services and whatever has that mark.
         """
-        if mark:
+        if mark and with_orphans:
             self.service_groups = set()
+        find = partial(self._find_strays, tag, mark, with_orphans)
         for number in (15, 9, 9):  # the last round is for those forked during the one before
-            if not [row for row in self._find_strays(tag, mark) if self._signal(row.pid, number)]:
+            if not [row for row in find() if self._signal(row.pid, number)]:
                 break
-            wait_until(lambda: not self._find_strays(tag, mark), 1.0)
+            wait_until(lambda: not find(), 1.0)
         if self.reaping:
             self._reap_orphans()
 
-    def _find_strays(self, tag: str, mark: int) -> set[ProcessRow]:
-        me, my_group = os.getpid(), os.getpgrp()
+    def _find_strays(self, tag: str, mark: int, with_orphans: bool) -> set[ProcessRow]:
+        adopter = os.getpid() if self.adopting and with_orphans else None
+        my_group = os.getpgrp()
         with self.spawning:
             spared = set() if self.exiting else self.children | self.service_groups  # another thread waits for these
             rows = self._processes() if self.name == "linux" else self._processes_from_ps()
@@ -787,9 +1012,7 @@ class Posix:
             row
             for row in rows
             if row.group not in spared
-            and (
-                (tag and tag in row.environment) or (self.adopting and row.parent == me) or (mark and row.mark == mark)
-            )
+            and ((tag and tag in row.environment) or row.parent == adopter or (mark and row.mark == mark))
         }
         while True:
             pids, groups = {row.pid for row in found}, {row.group for row in found}
@@ -875,7 +1098,7 @@ class Posix:
         return os.environ.get("TERM") != "dumb"
 
 
-# ==== 10. Windows ====
+# ==== 11. Windows ====
 
 
 def windows_call(function: str, *args: Any, library: str = "kernel32") -> Any:
@@ -926,6 +1149,9 @@ class Windows(Posix):
     def prepare_for_work(self, mark: int) -> None:
         return
 
+    def blot_out(self, secrets: Sequence[str]) -> None:
+        """Deleting a variable takes it out of the process here."""
+
     def _command_line(self, argv: Sequence[str]) -> str:
         import subprocess
 
@@ -962,7 +1188,7 @@ class Windows(Posix):
             return subprocess.Popen(argv, creationflags=flags | self.BREAKAWAY, **options)
         return subprocess.Popen(argv, creationflags=flags, **options)
 
-    def interrupt(self, child: subprocess.Popen[bytes], leader_only: bool) -> None:
+    def interrupt(self, child: subprocess.Popen[bytes], leader_signal: int) -> None:
         windows_call("TerminateJobObject", self.jobs[child.pid], 1)
 
     def _end_job(self, job: Any) -> None:
@@ -980,7 +1206,7 @@ class Windows(Posix):
     def end_group(self, child: subprocess.Popen[bytes], spare_services: bool) -> None:
         (self.services.append if spare_services else self._end_job)(self.jobs.pop(child.pid))
 
-    def end_strays(self, tag: str, mark: int = 0) -> None:
+    def end_strays(self, tag: str, mark: int, with_orphans: bool) -> None:
         while mark and self.services:
             self._end_job(self.services.pop())
 
@@ -1030,7 +1256,7 @@ SYSTEM = Windows() if os.name == "nt" else Posix()
 hostname = lru_cache(maxsize=1)(SYSTEM.read_hostname)
 
 
-# ==== 11. Cancelling and locks ====
+# ==== 12. Cancelling and locks ====
 
 
 class Cancel:
@@ -1114,7 +1340,7 @@ class FileLock:
             self.release()
 
 
-# ==== 12. Processes ====
+# ==== 13. Processes ====
 
 PIPE_GRACE_S = 0.25  # a service left running can hold the pipe open for ever
 NOT_STARTED, TIMED_OUT = 127, 124
@@ -1141,17 +1367,19 @@ class Owner:
         # The name differs by folder, so the processes of a cw inside a task carry both tags.
         self.variable = f"CORTEX_OWNER_{digest(os.path.realpath(folder)).upper()}"
         self.mark = int(self.variable[-16:-1], 16) | 1 << 61
+        self.in_charge = False  # only then are our orphans its own: a probe must not end a task's daemons
 
     def take_charge(self) -> None:
         """From now on, all that this process starts belongs to the folder."""
         SYSTEM.prepare_for_work(self.mark)
+        self.in_charge = True
 
     def tag(self, step: str) -> dict[str, str]:
         return {self.variable: step}
 
     def end_step(self, step: str) -> None:
         if SYSTEM.may_have_strays():
-            SYSTEM.end_strays(f"{self.variable}={step}")
+            SYSTEM.end_strays(f"{self.variable}={step}", 0, self.in_charge)
 
     def end_all(self) -> None:
         if SYSTEM.may_have_strays():
@@ -1159,7 +1387,7 @@ class Owner:
 
     def end_survivors(self) -> None:
         """Also those of an earlier run that crashed."""
-        SYSTEM.end_strays(f"{self.variable}=", self.mark)
+        SYSTEM.end_strays(f"{self.variable}=", self.mark, self.in_charge)
 
 
 class Lines:
@@ -1256,9 +1484,9 @@ class Child:
         self.exited = True
         self.changed.set()
 
-    def stop(self, leader_only: bool) -> None:
+    def stop(self, leader_signal: int) -> None:
         if not self.exited:
-            SYSTEM.interrupt(self.process, leader_only)
+            SYSTEM.interrupt(self.process, leader_signal)
             self.waiter.join(END_GRACE_S)
 
     def finish(self, grace: float) -> None:
@@ -1267,6 +1495,11 @@ class Child:
         for reader in self.readers:
             reader.join(max(0, deadline - time.monotonic()))
         self.muted = True
+
+
+def inheritable_environment() -> dict[str, str]:
+    """Ours, less each variable that holds a hub key, whatever its name."""
+    return {name: value for name, value in os.environ.items() if not SECRETS.holds_hub_key(value)}
 
 
 def run(
@@ -1282,7 +1515,7 @@ def run(
     merge: bool = False,
     watch: Callable[[], None] | None = None,
     sweep: Callable[[], None] | None = None,
-    leader_only: bool = False,
+    leader_signal: int = 0,
     spare_services: bool = False,
     low_priority: bool = False,
 ) -> Ran:
@@ -1311,7 +1544,7 @@ def run(
             [program, *argv[1:]],
             low_priority,
             cwd=cwd,
-            env={**os.environ, **(env or {}), **({"PWD": str(cwd)} if cwd else {})},
+            env={**inheritable_environment(), **(env or {}), **({"PWD": str(cwd)} if cwd else {})},
             stdin=subprocess.DEVNULL if stdin is None else subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT if merge else subprocess.PIPE,
@@ -1327,7 +1560,7 @@ def run(
                     watch()
         finished = child.exited
     finally:
-        child.stop(leader_only)
+        child.stop(leader_signal)
         SYSTEM.end_group(process, spare_services and finished)
         if sweep:
             sweep()
@@ -1342,7 +1575,7 @@ def run(
     return Ran(process.returncode, bytes(captured), errors.text())
 
 
-# ==== 13. Network ====
+# ==== 14. Network ====
 
 USER_AGENT = f"cw/{__version__}"
 CA_BUNDLES = ("/etc/ssl/cert.pem", "/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
@@ -1460,18 +1693,24 @@ def hang_up(sock: socket.socket) -> None:
 @contextmanager
 def deadline_on(sock: socket.socket, seconds: float) -> Iterator[None]:
     """A socket's timeout is for each read, so it does not stop a peer that sends a byte now and then."""
-    timer = threading.Timer(seconds, hang_up, [sock])
-    timer.daemon = True
-    timer.start()
+    done = threading.Event()
+
+    def watch() -> None:
+        if not done.wait(seconds):
+            hang_up(sock)
+
+    in_thread(watch)
     try:
         yield
     finally:
-        timer.cancel()
+        done.set()
 
 
 @contextmanager
-def http_get(url: str, timeout: float) -> Iterator[http.client.HTTPResponse]:
-    """One request, within `timeout` in all."""
+def http_request(
+    url: str, timeout: float, body: bytes | None = None, headers: Mapping[str, str] | None = None
+) -> Iterator[http.client.HTTPResponse]:
+    """One request, within `timeout` in all. With a body it is a POST."""
     import http.client
 
     address = Address.of(url)
@@ -1481,7 +1720,8 @@ def http_get(url: str, timeout: float) -> Iterator[http.client.HTTPResponse]:
     connection.sock.settimeout(timeout)
     try:
         with deadline_on(connection.sock, timeout):
-            connection.request("GET", address.target, headers={"User-Agent": USER_AGENT})
+            method = "GET" if body is None else "POST"
+            connection.request(method, address.target, body, {"User-Agent": USER_AGENT, **(headers or {})})
             with connection.getresponse() as response:
                 yield response
     except (OSError, ValueError, http.client.HTTPException) as error:
@@ -1495,7 +1735,7 @@ def download(url: str, timeout: float) -> bytes:
     from urllib.parse import urljoin
 
     for _ in range(6):
-        with http_get(url, timeout) as response:
+        with http_request(url, timeout) as response:
             if response.status in (301, 302, 303, 307, 308):
                 target = urljoin(url, response.headers.get("Location", ""))
                 if Address.of(url).secure and not Address.of(target).secure:
@@ -1514,7 +1754,7 @@ def download(url: str, timeout: float) -> bytes:
     raise CwError("it redirects in a circle")
 
 
-# ==== 14. Embedded websocket-client ====
+# ==== 15. Embedded websocket-client ====
 
 # websocket-client 1.9.0, unmodified. Copyright 2025 engn33r. Licensed under the Apache License 2.0
 # (https://www.apache.org/licenses/LICENSE-2.0), whose text is in the block, under the name LICENSE.
@@ -1901,7 +2141,7 @@ def websocket_library() -> Any:
         sources.clear()
 
 
-# ==== 15. WebSocket ====
+# ==== 16. WebSocket ====
 
 
 class Rejected(CwError):
@@ -1988,7 +2228,7 @@ class WebSocket:
         self.send((1000).to_bytes(2, "big"), 8)
 
 
-# ==== 16. Git ====
+# ==== 17. Git ====
 
 OLDEST_GIT = "2.31"
 GIT_ENV = {"GIT_TERMINAL_PROMPT": "0", "GCM_INTERACTIVE": "never", "LANGUAGE": "en"}
@@ -2016,6 +2256,8 @@ GIT_CONTENTION = (
 )
 # For commands that would read a large index, and have no use for it.
 NO_INDEX = {"GIT_INDEX_FILE": os.path.join(os.path.dirname(os.path.abspath(__file__)), "no-such-index")}
+# A project's `ignore = all` would hide that a submodule has moved.
+DIFF_TREE = ("diff-tree", "-r", "-z", "--ignore-submodules=none")
 GIT_LOGIN_TROUBLE = (
     r"(?i:authenticat|permission (?:\S+ \S+ )?denied|could not read (?:user|pass)|host key|error: 40[13])"
 )
@@ -2049,9 +2291,10 @@ class Git:
     def __init__(self, cwd: Path, env: Mapping[str, str] | None = None) -> None:
         self.cwd, self.env = cwd, {**GIT_ENV, **(env or {})}
         self.program = which("git") or "git"
+        self.own_settings: Sequence[str] = ()  # where this folder is not as the repository's config says
 
     def run(self, *args: str, hooks: bool = False, timeout: float = 0, **options: Any) -> Ran:
-        settings = GIT_SETTINGS if hooks else GIT_SETTINGS + GIT_PRIVATE_SETTINGS
+        settings = [*GIT_SETTINGS, *self.own_settings, *(() if hooks else GIT_PRIVATE_SETTINGS)]
         argv = [self.program, *settings_as_options(settings), *args]
         env = {**self.env, **options.pop("env", {})}
         for pause in (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 0):
@@ -2081,11 +2324,9 @@ class Git:
         return old == new or self.run("merge-base", "--is-ancestor", old, new).code == 0
 
     def changed_paths(self, old: str, new: str, *options: str) -> list[str]:
-        return (
-            []
-            if old == new
-            else self.paths("diff-tree", "-r", "-z", "--name-only", *options, old, new, "--", env=NO_INDEX)
-        )
+        if old == new:
+            return []
+        return self.paths(*DIFF_TREE, "--name-only", *options, old, new, "--", env=NO_INDEX)
 
     def config(self) -> dict[str, str]:
         entries = self.paths("config", "--list", "-z", hooks=True)  # so that our private settings are not in it
@@ -2120,7 +2361,8 @@ class Clone:
             )
         self.common, self.path = Path(lines[0]), Path(lines[-1])
         self.git = Git(self.path)
-        self.origin = self.git.run("config", "--get-all", "remote.origin.url").text.partition("\n")[0]
+        urls = os.fsdecode(self.git.run("config", "--get-all", "remote.origin.url").out)
+        self.origin = urls.strip().partition("\n")[0]
         SECRETS.learn([("the origin's address", self.origin)])
 
     def need_origin(self) -> None:
@@ -2131,15 +2373,17 @@ class Clone:
         return FileLock(self.common / f"cortex-{purpose}.lock")
 
     def default_branch(self, cancel: Cancel | None = None) -> str:
+        """The origin is asked first: the clone's origin/HEAD says only what the default was when it was made."""
         if self.origin:
-            known = self.git.run("symbolic-ref", "--quiet", "refs/remotes/origin/HEAD").text
-            answer = known or self.git.run("ls-remote", "--symref", "origin", "HEAD", cancel=cancel, timeout=30).text
-            if named := re.match(r"(?:refs/remotes/origin|ref: refs/heads)/(\S+)", answer):
+            answer = self.git.run("ls-remote", "--symref", "origin", "HEAD", cancel=cancel, timeout=30).text
+            if named := re.match(r"ref: refs/heads/(\S+)", answer):
                 return named[1]
+            if known := self.git.run("symbolic-ref", "--quiet", "refs/remotes/origin/HEAD").text:
+                return known.removeprefix("refs/remotes/origin/")
         return self.git.run("symbolic-ref", "--quiet", "--short", "HEAD").text or "main"
 
 
-# ==== 17. Pull requests ====
+# ==== 18. Pull requests ====
 
 OLDEST_GH = "2.23"
 GH_WAITS_S = (2.0, 15.0)
@@ -2171,6 +2415,12 @@ def parse_remote(url: str) -> Remote | None:
     if re.fullmatch(r"(?:ssh\.|www\.)?github\.com(?:-[\w-]+)?", host):  # also an ssh alias for a second key
         host = "github.com"
     return Remote(host, path, f"{scheme}://{host}{match[3] or ''}" if "http" in scheme else f"https://{host}")
+
+
+def repository_name(url: str) -> str:
+    """The same for each spelling of one repository's address."""
+    remote = parse_remote(url)
+    return f"{remote.host}/{remote.path}".lower() if remote else url.rstrip("/").removesuffix(".git")
 
 
 def compare_url(origin: str, base: str, branch: str) -> str:
@@ -2272,7 +2522,7 @@ def update_pull_request(gh: Callable[..., Ran], existing: Json, pull: PullReques
     return "; ".join(f"gh failed: {one_line(step.why, 300)}" for step in steps if step.code)
 
 
-# ==== 18. Installing programs ====
+# ==== 19. Installing programs ====
 
 
 class PosixInstaller:
@@ -2389,7 +2639,7 @@ class WindowsInstaller(PosixInstaller):
 INSTALLER = WindowsInstaller() if SYSTEM.name == "win32" else PosixInstaller()
 
 
-# ==== 19. Service managers ====
+# ==== 20. Service managers ====
 
 
 class Systemd:
@@ -2421,7 +2671,7 @@ class Systemd:
         service += ["RestartSec=3", "KillMode=mixed", "TimeoutStopSec=90"]
         service.append("OOMPolicy=continue")  # or one test that is killed for memory would stop the agent
         unit = ["[Unit]", f"Description=Cortex worker {self.folder.name}", "StartLimitIntervalSec=0"]
-        return encode("\n".join([*unit, "[Service]", *service, "[Install]", "WantedBy=default.target", ""]))
+        return os.fsencode("\n".join([*unit, "[Service]", *service, "[Install]", "WantedBy=default.target", ""]))
 
     def enable(self) -> None:
         self._do("systemctl", "--user", "daemon-reload")
@@ -2515,7 +2765,7 @@ class TaskScheduler(Systemd):
 SERVICE_MANAGER = {"linux": Systemd, "darwin": Launchd, "win32": TaskScheduler}[SYSTEM.name]
 
 
-# ==== 20. Tasks and outcomes ====
+# ==== 21. Tasks and outcomes ====
 
 TASK_ID = r"[A-Za-z0-9_-]{1,128}"
 
@@ -2644,7 +2894,7 @@ class Outcome:
 
     def __init__(self, task: Task) -> None:
         self.task = task
-        # completed, failed, handoff (a limit), logged-out, declined (a sick machine) or interrupted
+        # completed, review, failed, handoff (a limit), logged-out, declined (a sick machine) or interrupted
         self.status = "failed"
         self.summary = self.error = self.test_output = ""
         self.notes: list[str] = []
@@ -2656,13 +2906,16 @@ class Outcome:
         self.started = time.time()
         self.steps: dict[str, float] = {}
         self.bounced = False  # the task goes back to the hub uncharged, and may soon return
+        self.unfit_at = ""  # the base's commit, if the task went back because nothing can be done on it here
 
     @property
     def link(self) -> str:
         return self.pull_url or self.compare_url
 
     def full_summary(self) -> str:
-        return "\n\n".join(filter(None, [self.summary, *self.notes]))
+        """A review opens with its reason: the lead's notice of it looks like that of a success."""
+        reason = self.error if self.status == "review" else ""
+        return "\n\n".join(filter(None, [reason, self.summary, *self.notes]))
 
     def full_error(self) -> str:
         """The hub shows the lead 200 characters and keeps 4,000: the cause, the link, the tests' end."""
@@ -2685,7 +2938,7 @@ class Outcome:
         }
 
 
-# ==== 21. History ====
+# ==== 22. History ====
 
 
 CRASHED = "cw was killed, or the machine went down"
@@ -2703,7 +2956,7 @@ class Past(NamedTuple):
 
 
 def record_attempt(folder: Folder, outcome: Outcome) -> None:
-    memory = {"conversation": outcome.conversation.to_json(), "bounced": outcome.bounced}
+    memory = {"conversation": outcome.conversation.to_json(), "bounced": outcome.bounced, "unfitAt": outcome.unfit_at}
     memory.update(failure=outcome.full_error() if outcome.status == "failed" else "", resetAt=outcome.reset_at)
     line = json.dumps(map_text({**outcome.to_json(), "memory": memory}, redact))
     append_rotating(folder / "history.jsonl", line + "\n", HISTORY_LIMIT)
@@ -2720,6 +2973,16 @@ def read_history(folders: Iterable[Folder], holding: str = "", newest: int = 0) 
     return sorted(records, key=lambda record: as_text(record.get("startedAt")))
 
 
+def was_unfit_for(folder: Folder, task: Task, base: str) -> bool:
+    """Whether the task has gone back from here once already. For `cw run`, that is the same title on the same base."""
+    for record in read_history([folder]):
+        if unfit_at := as_dict(record.get("memory")).get("unfitAt"):
+            is_rerun = folder.is_run_slot and (record.get("title"), unfit_at) == (one_line(task.title, 200), base)
+            if is_rerun or record.get("taskId") == task.id:
+                return True
+    return False
+
+
 def recall(folder: Folder, task: Task) -> Past:
     past = Past()
     if task.attempt == 1 and not task.resumed:
@@ -2727,7 +2990,7 @@ def recall(folder: Folder, task: Task) -> Past:
     for record in read_history(all_folders(), f'"taskId": "{task.id}"'):
         memory = as_dict(record.get("memory"))
         conversation = Conversation.from_json(as_dict(memory.get("conversation")))
-        judged = record.get("status") in ("completed", "failed")
+        judged = record.get("status") in ("completed", "review", "failed")
         past = Past(
             as_text(memory.get("failure")) if judged else past.failure,
             conversation if conversation.id else past.conversation,
@@ -2739,7 +3002,7 @@ def recall(folder: Folder, task: Task) -> Past:
     return past
 
 
-# ==== 22. Project profile ====
+# ==== 23. Project profile ====
 
 PROFILE_PATH = ".cortex/project-profile.json"
 
@@ -2831,7 +3094,7 @@ def load_profile(root: Path, committed: bytes | None = None) -> Profile:
         data = read_bytes(root / PROFILE_PATH, PROFILE_LIMIT) if committed is None else committed
         return Profile() if data is None else parse_profile(data)
     except ValueError as error:
-        raise CwError(f"{PROFILE_PATH}: {error}", "correct that file, then commit and push it") from None
+        raise Unusable(f"{PROFILE_PATH}: {error}", "correct that file, then commit and push it") from None
 
 
 def choose_command(of_task: str | None, variable: str, of_profile: str | None) -> str | None:
@@ -2842,7 +3105,7 @@ def test_command_for(profile: Profile, of_task: str | None = None) -> str:
     return choose_command(of_task, "CORTEX_TEST_CMD", profile.test_command) or ""
 
 
-# ==== 23. Kinds of project ====
+# ==== 24. Kinds of project ====
 
 
 class Kind(NamedTuple):
@@ -2890,14 +3153,59 @@ INSTALL_INPUTS = (
 NPM_ROOT_SCRIPTS = ("preinstall", "install", "postinstall", "prepublish", "preprepare", "prepare", "postprepare")
 
 
+def named_package_manager(root: Path) -> str:
+    """What package.json says that the project is installed with, if it does."""
+    package: Json = {}
+    with suppress(ValueError):
+        package = as_dict(read_json(root / "package.json", PROFILE_LIMIT))
+    for_development = as_dict(as_dict(package.get("devEngines")).get("packageManager"))
+    named = as_text(package.get("packageManager")) or as_text(for_development.get("name"))
+    tool = named.strip().partition("@")[0]
+    return tool if tool in (kind.tool for kind in KINDS if kind.family == "node") else ""
+
+
 def kinds_of(root: Path) -> list[Kind]:
+    manager = named_package_manager(root)
     found: dict[str, Kind] = {}
     for kind in KINDS:
+        if kind.family == "node" and manager and kind.tool not in ("", manager):
+            continue  # its lockfile would be a stray one
         if kind.family not in found and os.path.isfile(os.path.join(root, kind.file)):
             file, pattern = kind.when
             if not file or ((root / file).is_file() and re.search(pattern, peek(root / file))):
                 found[kind.family] = kind
     return list(found.values())
+
+
+# Where tools keep what they have downloaded or built: the tool, the variable that moves the place, and its default.
+PACKAGE_CACHES = (
+    ("git", "XDG_CACHE_HOME", ".cache"),  # shared by many
+    ("xcrun", "", "Library/Caches"),
+    ("npm", "npm_config_cache", ".npm"),
+    ("yarn", "YARN_GLOBAL_FOLDER", ".yarn/berry"),
+    ("bun", "BUN_INSTALL_CACHE_DIR", ".bun/install/cache"),
+    ("pnpm", "npm_config_store_dir", ".local/share/pnpm/store"),
+    ("uv", "UV_CACHE_DIR", ""),
+    ("uv", "UV_PYTHON_INSTALL_DIR", ".local/share/uv/python"),
+    ("go", "GOCACHE", ""),
+    ("go", "GOMODCACHE", "go/pkg"),
+    ("cargo", "", ".cargo/registry"),
+    ("cargo", "", ".cargo/git"),
+    ("java", "", ".m2/repository"),
+    ("java", "GRADLE_USER_HOME", ".gradle"),
+)
+
+
+def package_caches() -> list[Path]:
+    """Those of the tools that this machine has. A missing one is made, as a confined tool could not do that."""
+    caches = []
+    for tool, variable, default in PACKAGE_CACHES:
+        place = os.environ.get(variable) or default
+        if place and which(tool):
+            with suppress(OSError):
+                (Path.home() / place).mkdir(parents=True, exist_ok=True)
+                caches.append(Path.home() / place)
+    return caches
 
 
 def setup_command_for(root: Path, profile: Profile, of_task: str | None = None) -> str:
@@ -2935,7 +3243,7 @@ def refresh_command(root: Path, command: str, cancel: Cancel) -> str:
     return " && ".join(steps)
 
 
-# ==== 24. Worktree ====
+# ==== 25. Worktree ====
 
 # What may lie in a worktree's git folder. Anything else is the state of a rebase, a bisect or a submodule.
 HARMLESS_GIT_FILES = (
@@ -2945,6 +3253,7 @@ HARMLESS_GIT_FILES = (
 # uv builds a project again only if one of these is newer than its last build, whose output recycling deletes.
 BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 SIGNING_FIX = "make the signing key work with no question, or turn commit.gpgsign off"
+NO_PUSH_URL = "only-cw-pushes://"
 CHECKOUT_CONFIG = r"core\.(?!hookspath)|filter\.|lfs\.(?!repositoryformat|http)|attr\.|index\."
 
 
@@ -2953,6 +3262,25 @@ def check_disk(*paths: Path) -> None:
         free, total = SYSTEM.disk_space(next(place for place in (path, *path.parents) if place.exists()))
         if free < min(MIN_FREE_DISK, total // 20):
             raise Sick(f"the disk of {path} is full: {size_text(free)} free", "free some space")
+
+
+def file_system_settings(folder: Path) -> list[str]:
+    """What git would find if it made a repository here. The clone's config tells of the clone's disk."""
+    probe = folder / ".Probe"
+    remove_tree(probe)
+    probe.touch(0o600)
+    try:
+        ignores_case = os.path.exists(folder / ".probe")
+        before = probe.stat().st_mode
+        with suppress(PermissionError):
+            probe.chmod(before ^ stat.S_IXUSR)
+        keeps_modes = probe.stat().st_mode == before ^ stat.S_IXUSR
+    finally:
+        probe.unlink()
+    settings = [f"core.ignorecase={ignores_case}".lower(), f"core.filemode={keeps_modes}".lower()]
+    if keeps_modes:  # such a disk has links too; on the others it is the user's choice
+        settings.append("core.symlinks=true")
+    return settings
 
 
 class Worktree:
@@ -2986,7 +3314,23 @@ class Worktree:
         return admin
 
     def read_config(self) -> None:
+        with suppress(OSError):  # on a full disk, the clone's settings are the best guess
+            self.git.own_settings = self.git.own_settings or file_system_settings(self.path.parent)
         self.config_stamp, self.config = file_stamp(self.clone.common / "config"), self.git.config()
+
+    @property
+    def lfs_store(self) -> Path:
+        config = self.config or self.remote_git.config()
+        return self.clone.common / config.get("lfs.storage", "lfs") / "objects"
+
+    @property
+    def nearest_git(self) -> Git:
+        """git in the worktree or, if that is gone, in the clone."""
+        return self.git if (self.path / ".git").is_file() else self.remote_git
+
+    @property
+    def ignores_case(self) -> bool:
+        return "core.ignorecase=true" in self.git.own_settings
 
     def changed_config(self) -> list[str]:
         """The keys that have changed since the last look. The config is shared with the user's clone."""
@@ -3009,14 +3353,25 @@ class Worktree:
         """husky's folder is made by an install. Where the worktree has had none, the clone's hooks still apply."""
         lacking = self.config and not self.hooks_folder(self.path).is_dir()
         borrowed = [f"core.hooksPath={self.hooks_folder(self.clone.path)}"] if lacking else []
-        git = self.git if (self.path / ".git").is_file() else self.remote_git
-        return git.run(*settings_as_options(borrowed), *args, hooks=True, **options)
+        return self.nearest_git.run(*settings_as_options(borrowed), *args, hooks=True, **options)
+
+    def no_push_options(self) -> list[str]:
+        """For git commands whose hooks must not push to the clone's remotes: we alone do, after our search."""
+        settings = []
+        for key, url in self.config.items():
+            if re.fullmatch(r"remote\..+\.url", key):
+                settings.append(f"url.{NO_PUSH_URL}.pushInsteadOf={url}")
+            elif re.fullmatch(r"remote\..+\.pushurl", key):
+                settings.append(f"url.{NO_PUSH_URL}.insteadOf={url}")
+        return settings_as_options(settings)
 
     def signs(self) -> bool:
-        return self.config.get("commit.gpgsign", "no").lower() not in ("no", "false", "off", "0")
+        if "commit.gpgsign" not in self.config:
+            return False
+        return self.nearest_git("config", "--type=bool", "commit.gpgsign") == "true"
 
     def identity(self) -> dict[str, str]:
-        known = {"name": "user.name" in self.config, "email": "user.email" in self.config or "EMAIL" in os.environ}
+        known = {"name": self.config.get("user.name"), "email": "user.email" in self.config or "EMAIL" in os.environ}
         ours = {"name": "Cortex Worker", "email": "cortex-worker@localhost"}
         return {
             variable: ours[part]
@@ -3197,14 +3552,14 @@ class Worktree:
         through_gits_shell = ("-c", 'alias.cw-hook=!f() { "$@"; }; f', "cw-hook", hook.as_posix())
         ran = self.git.run(*through_gits_shell, "0" * len(commit), commit, "1", hooks=True, cancel=cancel)
         if ran.code:
-            raise CwError(f"the post-checkout hook failed: {ran.why}", f"correct {hook}")
+            raise Unusable(with_cause("the post-checkout hook failed", ran.why), f"correct {hook}")
         return True
 
     def discard(self) -> None:
         """Never through `git worktree prune`, which would drop the user's entries too."""
         self.record = {"borrowed": self.borrowed}
         remove_tree(self.record_file)
-        remove_tree(self.path)
+        remove_or_move_aside(self.path)
         pointer = os.path.normcase(os.path.join(os.path.realpath(self.path), ".git"))
         with self.clone.lock("worktrees").holding(Cancel()):
             for entry in list(self.clone.common.glob("worktrees/*")):
@@ -3223,12 +3578,12 @@ class Worktree:
         return target
 
 
-# ==== 25. Kept work ====
+# ==== 26. Kept work ====
 
 KEPT_REFS = "refs/cortex/kept"
 KEPT_KINDS = {
     "unpushed": "not pushed",
-    "draft": "a draft that git commit has not accepted, or that has conflict markers",
+    "draft": "a draft that a hook or the origin has not accepted, or that has conflict markers",
     "pushed": "also on the origin",
     "secret": "holds a secret, so it is never pushed or built on",
     "aside": "a stash or a side branch",
@@ -3285,10 +3640,12 @@ def keep(tree: Worktree, task_id: str, kind: str, name: str, commit: str) -> Kep
     return parse_kept(ref, commit)
 
 
-# ==== 26. Snapshots ====
+# ==== 27. Snapshots ====
 
 
 INSTALLED_FILES = r"(?:^|/)(?:node_modules|\.venv|\.yarn|target)/"
+# Folders that tools fill by themselves wherever they run. Nobody's work is in them.
+CACHES = r"__pycache__|\.pytest_cache|\.mypy_cache|\.ruff_cache|\.hypothesis|node_modules|[^/]+\.egg-info"
 
 
 class Unsavable(CwError):
@@ -3300,22 +3657,42 @@ class Leftovers(NamedTuple):
 
     tree: str = ""  # the tracked files, if setup changed any
     untracked: Mapping[str, list[int]] = {}  # with their stamps: one that the engine changes is its work
-    ignored: Sequence[str] = ()  # setup's files in these stay out even if the engine changes .gitignore
+    ignored: frozenset[str] = frozenset()  # setup's files in these stay out even if the engine changes .gitignore
     submodules: Mapping[str, str] = {}
-    copied: Sequence[str] = ()  # from the user's clone
+    copied: frozenset[str] = frozenset()  # from the user's clone
     clock: int = 0  # the file system's, when setup had ended
+
+    @staticmethod
+    def from_json(data: Json) -> Leftovers:
+        stored = Leftovers(**known_fields(Leftovers._fields, data))
+        return stored._replace(ignored=frozenset(stored.ignored), copied=frozenset(stored.copied))
+
+    def to_json(self) -> Json:
+        return {**self._asdict(), "ignored": sorted(self.ignored), "copied": sorted(self.copied)}
 
     def is_ignored(self, path: str) -> bool:
         folders = (path[: slash.end()] for slash in re.finditer("/", path))
-        return not set(self.ignored).isdisjoint([path, *folders]) if self.ignored else False
+        return not self.ignored.isdisjoint([path, *folders])
 
-    def covers(self, root: Path, path: str) -> bool:
-        if path in self.untracked:
-            unchanged = path.endswith("/") or self.untracked[path] == file_stamp(root / path)
-            return unchanged or SYSTEM.is_open_in_service(root / path)  # a server's log grows by itself
-        if not self.is_ignored(path) or path in self.copied or re.search(INSTALLED_FILES, path):
-            return self.is_ignored(path)
-        return not self.clock or max(file_stamp(root / path)[:2], default=0) <= self.clock  # or the engine wrote it
+    def among(self, root: Path, paths: Iterable[str]) -> set[str]:
+        """Those of these paths that are still setup's, and not the engine's."""
+        found = set()
+        rewritten = []
+        for path in paths:
+            if path in self.untracked:
+                if path.endswith("/") or self.untracked[path] == file_stamp(root / path):
+                    found.add(path)
+                else:
+                    rewritten.append(path)
+            elif self.is_ignored(path) and not self._was_written_by_engine(root, path):
+                found.add(path)
+        in_use = SYSTEM.files_open_in_services() if rewritten else set()  # a server's log grows by itself
+        return found | {path for path in rewritten if os.path.realpath(root / path) in in_use}
+
+    def _was_written_by_engine(self, root: Path, path: str) -> bool:
+        if not self.clock or path in self.copied or re.search(INSTALLED_FILES, path):
+            return False
+        return max(file_stamp(root / path)[:2], default=0) > self.clock
 
 
 class Status(NamedTuple):
@@ -3326,13 +3703,14 @@ class Status(NamedTuple):
     untracked: list[str]
     ignored: list[str]
     unmerged: list[str]
+    blobs: dict[str, str]  # what the index has for each changed file whose mode is as it was
 
 
 def read_status(tree: Worktree, with_ignored: bool = False) -> Status:
     options = ["--branch", "--no-ahead-behind", "--no-renames", "--untracked-files=all"]
     options += ["--ignore-submodules=dirty", *["--ignored=matching"] * with_ignored]
     headers: dict[str, str] = {}
-    status = Status("", "", [], [], [], [], [])
+    status = Status("", "", [], [], [], [], [], {})
     for entry in tree.git.paths("--no-optional-locks", "status", "--porcelain=v2", "-z", *options):
         if entry[0] == "#":
             headers.update([entry[2:].partition(" ")[::2]])
@@ -3341,14 +3719,18 @@ def read_status(tree: Worktree, with_ignored: bool = False) -> Status:
         elif entry[0] == "u":
             status.unmerged.append(entry.split(" ", 10)[10])
         elif entry[3] != ".":
-            (status.deleted if entry[3] == "D" else status.changed).append(entry.split(" ", 8)[8])
+            *_, index_mode, file_mode, _, blob, path = entry.split(" ", 8)
+            (status.deleted if entry[3] == "D" else status.changed).append(path)
+            if index_mode == file_mode:
+                status.blobs[path] = blob
     return status._replace(head=headers["branch.oid"], branch=headers["branch.head"].replace("(detached)", ""))
 
 
 def stage(tree: Worktree, changed: Sequence[str], deleted: Sequence[str]) -> None:
     for paths, options in ((deleted, ["--force-remove"]), (changed, ["--add", "--remove", "--replace"])):
         if paths:
-            tree.git("update-index", *options, "-z", "--stdin", stdin=nul_join(paths))
+            exactly = ("-c", "core.ignorecase=false")  # or a path would take the spelling of its twin in the index
+            tree.git(*exactly, "update-index", *options, "-z", "--stdin", stdin=nul_join(paths))
 
 
 def submodule_states(tree: Worktree) -> dict[str, str]:
@@ -3358,18 +3740,20 @@ def submodule_states(tree: Worktree) -> dict[str, str]:
     listed = tree.git.run("config", "-z", "--file", ".gitmodules", "--get-regexp", r"\.path$")
     states = {}
     for path in (entry.partition("\n")[2] for entry in nul_split(listed.out)):
-        folder, unsaved = tree.path / path, ""
+        folder = tree.path / path
+        unsaved = ""
         if (folder / ".git").exists():
             inner = Git(folder, tree.git.env)
-            unsaved = inner("status", "--porcelain", "-uall") + inner("diff", "--no-ext-diff")
-            unsaved += inner("rev-list", "HEAD", "--not", "--remotes", "--tags")
+            entries = inner("status", "--porcelain", "-uall").split("\n")
+            unsaved = "\n".join(entry for entry in entries if not re.match(rf'\?\? "?(?:.*/)?(?:{CACHES})/', entry))
+            unsaved += inner("diff", "--no-ext-diff") + inner("rev-list", "HEAD", "--not", "--remotes", "--tags")
         elif folder.is_dir():
             unsaved = "".join(os.listdir(folder))
         states[path] = digest(unsaved) if unsaved else ""
     return states
 
 
-def note_leftovers(tree: Worktree, copied: Sequence[str]) -> Leftovers:
+def note_leftovers(tree: Worktree, copied: frozenset[str]) -> Leftovers:
     """Take stock after setup, so that nothing it left counts as the engine's work."""
     status = read_status(tree, with_ignored=True)
     stage(tree, status.changed, status.deleted)
@@ -3377,7 +3761,7 @@ def note_leftovers(tree: Worktree, copied: Sequence[str]) -> Leftovers:
     if tree.git.changed_paths(status.head, tracked):
         tree.git("reset", "--quiet", "--", ".")  # the engine should not find setup's edits staged
     stamps = {path: file_stamp(tree.path / path) for path in status.untracked if path not in copied}
-    return Leftovers(tracked, stamps, [*status.ignored, *copied], submodule_states(tree), copied, tree.clock())
+    return Leftovers(tracked, stamps, copied.union(status.ignored), submodule_states(tree), copied, tree.clock())
 
 
 def reveal_index(tree: Worktree, leftovers: Leftovers, start: str) -> None:
@@ -3390,7 +3774,7 @@ def reveal_index(tree: Worktree, leftovers: Leftovers, start: str) -> None:
             tree.git("update-index", option, "-z", "--stdin", stdin=nul_join(present))
     if leftovers.untracked or leftovers.ignored:
         added = tree.git.paths("diff-index", "--cached", "-z", "--name-only", "--diff-filter=A", start)
-        stage(tree, [], [path for path in added if leftovers.covers(tree.path, path)])
+        stage(tree, [], sorted(leftovers.among(tree.path, added)))
 
 
 def refuse_nested(repositories: Sequence[str]) -> None:
@@ -3398,13 +3782,43 @@ def refuse_nested(repositories: Sequence[str]) -> None:
         raise Unsavable(f"the engine made a git repository inside the worktree: {repositories[0]}")
 
 
-def is_as_checked_out(tree: Worktree, path: str) -> bool:
+def is_as_checked_out(tree: Worktree, path: str, blob: str) -> bool:
     """git calls an untouched file changed if its line endings break the repository's own rules."""
-    if max(file_stamp(tree.path / path)[:2], default=math.inf) > tree.record.get("clock", 0):
+    import hashlib
+
+    file = tree.path / path
+    if max(file_stamp(file)[:2], default=math.inf) > tree.record.get("clock", 0):
         return False
-    if tree.git.run("diff-files", "--summary", "--", f":(literal){path}").text:  # its mode has changed
+    info = file.lstat()
+    if not stat.S_ISREG(info.st_mode):
         return False
-    return tree.git.run("hash-object", "--no-filters", "--", path).text == tree.git.resolve(f":0:{path}")
+    content = hashlib.new("sha1" if len(blob) == 40 else "sha256", b"blob %d\0" % info.st_size)
+    for chunk in chunks_of(file):
+        content.update(chunk)
+    return content.hexdigest() == blob
+
+
+def mend_spellings(tree: Worktree, changed: list[str], deleted: list[str]) -> None:
+    """On a disk that ignores case, git misses a change of case, and takes two files for one. Correct its lists."""
+    indexed = tree.git.paths("ls-files", "-z")
+    spellings: dict[str, set[str]] = {}  # of each file and folder
+    for path in indexed:
+        while path and path not in spellings.setdefault(path.lower(), set()):
+            spellings[path.lower()].add(path)
+            path = path.rpartition("/")[0]
+
+    def has_twin(path: str) -> bool:
+        return len(spellings.get(path.lower(), ())) > 1
+
+    def is_the_twin_on_disk(path: str) -> bool:
+        return os.path.basename(path) in os.listdir((tree.path / path).parent)
+
+    changed[:] = [path for path in changed if not has_twin(path) or is_the_twin_on_disk(path)]
+    for path in tree.git.paths("-c", "core.ignorecase=false", "ls-files", "-z", "--others", "--exclude-standard"):
+        with_folders = [path, *(path[: slash.start()] for slash in re.finditer("/", path))]
+        if path.lower() in spellings and not any(map(has_twin, with_folders)):
+            deleted += spellings[path.lower()]
+            changed.append(path)
 
 
 def snapshot(tree: Worktree, leftovers: Leftovers) -> tuple[str, Status]:
@@ -3412,12 +3826,18 @@ def snapshot(tree: Worktree, leftovers: Leftovers) -> tuple[str, Status]:
     status = read_status(tree)
     if status.unmerged or any((tree.admin / name).exists() for name in ("rebase-merge", "rebase-apply")):
         raise Unsavable("the engine left a merge or a rebase half done")
-    new = [path for path in status.untracked if not leftovers.covers(tree.path, path)]
+    of_setup = leftovers.among(tree.path, status.untracked)
+    new = [path for path in status.untracked if path not in of_setup]
     refuse_nested([path for path in new if path.endswith("/")])
     for path, state in submodule_states(tree).items():
         if state and state != leftovers.submodules.get(path):
             raise Unsavable(f"the engine changed files in the submodule {path}, which a commit here cannot hold")
-    stage(tree, [path for path in status.changed if not is_as_checked_out(tree, path)] + new, status.deleted)
+    untouched = {path for path, blob in status.blobs.items() if is_as_checked_out(tree, path, blob)}
+    changed = [path for path in status.changed if path not in untouched]
+    deleted = list(status.deleted)
+    if tree.ignores_case:
+        mend_spellings(tree, changed, deleted)
+    stage(tree, list(dict.fromkeys(changed + new)), deleted)
     return tree.git("write-tree"), status
 
 
@@ -3426,7 +3846,7 @@ def subtract_setup(tree: Worktree, start: str, after_setup: str, files: str) -> 
 
     def entries(old: str, new: str) -> dict[str, list[str]]:
         """By path: old mode, new mode, old blob, new blob."""
-        raw = tree.git.paths("diff-tree", "-r", "-z", old, new)
+        raw = tree.git.paths(*DIFF_TREE, old, new)
         return {path: meta[1:].split()[:4] for meta, path in zip(raw[::2], raw[1::2])}
 
     by_engine, updates, mixed = entries(after_setup, files), [], []
@@ -3449,6 +3869,11 @@ def subtract_setup(tree: Worktree, start: str, after_setup: str, files: str) -> 
     return tree.git("write-tree", env=private), mixed
 
 
+def is_plain_file_in(root: Path, file: Path) -> bool:
+    """Whether writing there is safe: a task may have put a link or a FIFO in the place of a file or its folder."""
+    return is_inside(file, root) and not file.is_symlink() and (file.is_file() or not file.exists())
+
+
 def lend_file(tree: Worktree, path: str, content: bytes) -> None:
     """Put a file into the worktree until `take_back_file`. The note on disk outlives a crash."""
     file = tree.path / path
@@ -3464,12 +3889,12 @@ def take_back_file(tree: Worktree) -> None:
         if note["original"] is None:
             file.unlink(missing_ok=True)
             remove_if_empty(*[file.parent] * note["folder"])
-        else:
+        elif is_plain_file_in(tree.path, file):
             file.write_bytes(bytes.fromhex(note["original"]))
         (tree.admin / "cw-lent").unlink()
 
 
-# ==== 27. Starting point ====
+# ==== 28. Starting point ====
 
 TASK_TRAILER, ROUND_TRAILER = "Cortex-Task", "Cortex-Round"
 FETCH_WAITS_S = (0.5, 2.0)
@@ -3486,6 +3911,10 @@ class Tips(NamedTuple):
     refs: Mapping[str, str]
 
 
+class NoSuchBase(CwError):
+    pass
+
+
 def fetch(git: Git, cancel: Cancel, *branches: str, deepen: bool = False) -> None:
     """Fetch these branches only. As a pattern, one that does not exist is no error."""
     refspecs = [f"+refs/heads/{name}:refs/remotes/origin/{name}" for name in branches]
@@ -3496,10 +3925,7 @@ def fetch(git: Git, cancel: Cancel, *branches: str, deepen: bool = False) -> Non
         if not ran.code:
             return
         if "couldn't find remote ref" in ran.err:
-            raise CwError(
-                f"the base branch {branches[0]} does not exist on origin",
-                "name one that does; if the default branch has changed, run `git remote set-head origin -a`",
-            )
+            raise NoSuchBase(f"the base branch {branches[0]} does not exist on origin", "name one that does")
         if not wait or ran.code == TIMED_OUT or re.search(GIT_LOGIN_TROUBLE, ran.err):
             raise Sick(f"cannot fetch from origin: {one_line(ran.why, 400)}", origin_fix(ran.why))
         cancel.sleep(wait)
@@ -3528,8 +3954,8 @@ def find_tips(tree: Worktree, task: Task, push: bool, cancel: Cancel) -> Tips:
     if tree.clone.origin:
         try:
             fetch(git, cancel, task.base, f"{task.branch}*")
-        except CwError as error:
-            if push or isinstance(error, Sick):
+        except NoSuchBase:
+            if push:
                 raise
     names = [
         f"refs/{place}/{name}" for place in ("remotes/origin", "heads") for name in (task.base, task.branch, spare)
@@ -3595,11 +4021,18 @@ def commits_to_unite(git: Git, tips: Tips) -> list[str]:
     return [commit for commit in commits if commit in needed]
 
 
+def published_parents(git: Git, tips: Tips, draft: str) -> list[str]:
+    """What the origin refused may be in any commit that it lacks, and not only in the last."""
+    published = [tips.base, tips.remote, *(item.commit for item in tips.kept if item.kind == "pushed")]
+    commits = git("rev-list", "--boundary", draft, "--not", *filter(None, published)).split()
+    return [commit[1:] for commit in commits if commit.startswith("-")] or [tips.base]
+
+
 def unite(tree: Worktree, tips: Tips, commits: Sequence[str]) -> Start:
     """Merge the other commits into the first, which is checked out.
 
-    A draft never passed the hooks and a conflict has markers, so neither may enter the branch's history:
-    their content goes into the starting tree, and their parents become parents of the task's commit.
+    A draft was refused and a conflict has markers, so neither may enter the branch's history: their content
+    goes into the starting tree, and the published commits under them become parents of the task's commit.
     """
     drafts = {item.commit for item in tips.kept if item.kind == "draft"}
     parents: list[str] = []
@@ -3609,7 +4042,7 @@ def unite(tree: Worktree, tips: Tips, commits: Sequence[str]) -> Start:
         conflicts += merge(tree, commit) if parents else []
         pending = pending or bool(conflicts) or commit in drafts
         if pending:
-            parents += tree.git("rev-parse", f"{commit}^@").split() if commit in drafts else [commit]
+            parents += published_parents(tree.git, tips, commit) if commit in drafts else [commit]
         else:
             parents = [tree.git("rev-parse", "HEAD") if parents else commit]
     if not pending:
@@ -3625,7 +4058,208 @@ def marked_files(git: Git, parents: Sequence[str], files: str) -> list[str]:
     return sorted(set.intersection(*(set(git.changed_paths(parent, files, "--text", pattern)) for parent in parents)))
 
 
-# ==== 28. The change ====
+# ==== 29. The search for secrets ====
+
+# Credentials that give themselves away, wherever the engine found them. The group is what must be new.
+CREDENTIAL_SHAPES = (
+    (b"PRIVATE KEY", rf"{PRIVATE_KEY_START}(?:\s*[\w-]+: [^\n]*)*((?:[\s\\\"',]*[A-Za-z0-9+/=]+)+)", "a private key"),
+    (b"gh", r"\b(gh[pousr]_[A-Za-z0-9]{36,})", "a GitHub token"),
+    (b"github_pat_", r"\b(github_pat_\w{36,})", "a GitHub token"),
+    (b"glpat-", r"\b(glpat-[\w-]{20,})", "a GitLab token"),
+    (b"xox", r"\b(xox[a-z]-[\w-]{24,})", "a Slack token"),
+    (b"npm_", r"\b(npm_[A-Za-z0-9]{36})", "an npm token"),
+    (b"sk-", r"(?<![\w-])(sk-[\w-]{32,})", "an API key"),
+    (b"sk_", rf"\b(sk_live_\w{{16,}}|{HUB_KEY_SHAPE})", "an API key"),
+    (b"AIza", r"\b(AIza[\w-]{35})", "a Google API key"),
+    (b"AKIA", r"\b(AKIA(?![0-9A-Z]*EXAMPLE)[0-9A-Z]{16})\b", "an AWS key"),
+)
+TEST_OR_EXAMPLE = (
+    r"(?:^|[/._-])(?i:tests?|testdata|testing|conftest|specs?|e2e|fixtures?|mocks?|examples?|samples?)(?:[/._-]|$)"
+    r"|[a-z]Tests?[./]"
+)
+PLAIN_SETTING = r"""\s*(?:#.*|(?:export )?[\w.-]+(?: ?= ?|: )["']?[\w./:, -]*["']?)?\s*"""
+SEARCH_OVERLAP = 16 * KIB  # so that a secret is found although two pieces of a file each hold a part of it
+
+
+class Leak(CwError):
+    """A commit would publish a secret."""
+
+
+class Fingerprint:
+    """Names a file's content, whatever has become of its line ends and indentation."""
+
+    def __init__(self) -> None:
+        import hashlib
+
+        self.hash = hashlib.sha256()
+        self.size = 0
+
+    def add(self, chunk: bytes) -> None:
+        content = chunk.translate(None, b" \t\r\n")
+        self.hash.update(content)
+        self.size += len(content)
+
+    def value(self) -> str:
+        return self.hash.hexdigest()
+
+
+def learn_private_file(file: Path, name: str) -> None:
+    """Know a file of the profile's `copy` list again, in part or as a whole, whatever its syntax."""
+    if re.search(INSTALLED_FILES, name) or not file.is_file():
+        return
+    text = peek(file)
+    if "\0" not in text:
+        SECRETS.learn_private_text(text, f"a secret of {name}")
+    is_plain = all(re.fullmatch(PLAIN_SETTING, line) for line in text.split("\n"))
+    if is_plain and not re.search(CREDENTIAL_WORD, text):  # there is nothing in it that we could have missed
+        return
+    fingerprint = Fingerprint()
+    for chunk in chunks_of(file):
+        fingerprint.add(chunk)
+    if fingerprint.size >= 8:
+        SECRETS.private_files[fingerprint.value()] = f"a copy of {name}"
+
+
+class BlobSearch:
+    """Searches one file of a commit, a piece at a time."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self.paths = paths
+        self.found: dict[str, str] = {}  # each secret, and what to call it
+        self.last = b""
+        self.fingerprint = Fingerprint() if SECRETS.private_files else None
+        self.may_show_credentials = all(re.search(TEST_OR_EXAMPLE, path) for path in paths)
+
+    def add(self, chunk: bytes) -> None:
+        window = self.last + chunk
+        self.last = window[-SEARCH_OVERLAP:]
+        text = decode(window)
+        for secret in SECRETS.found_in(text):
+            self.found[secret] = SECRETS.names[secret]
+        if self.fingerprint:
+            self.fingerprint.add(chunk)
+        for hint, pattern, name in () if self.may_show_credentials else CREDENTIAL_SHAPES:
+            for match in re.findall(pattern, text) if hint in window else ():
+                for word in re.findall(r"[\w+/=-]{20,}", match.replace("\\n", " ")):
+                    if looks_random(word) or word.startswith("AKIA"):  # and is no placeholder
+                        self.found.setdefault(word, name)
+
+    def add_large_file(self, store: Path) -> None:
+        """If this is an LFS pointer, search what it stands for. That is read from LFS's store, not from the task."""
+        pointer = re.match(rb"version https://git-lfs\S+\n(?:.*\n)*?oid sha256:([0-9a-f]{64})\n", self.last)
+        name = decode(pointer[1]) if pointer else ""
+        file = store / name[:2] / name[2:4] / name
+        if pointer and file.is_file():
+            self.fingerprint = Fingerprint() if self.fingerprint else None
+            for chunk in chunks_of(file):
+                self.add(chunk)
+
+    def private_file(self) -> str:
+        return SECRETS.private_files.get(self.fingerprint.value(), "") if self.fingerprint else ""
+
+
+class BatchSearch:
+    """A sink for `git cat-file --batch`. It keeps the searches that found something."""
+
+    def __init__(self, paths_by_blob: Mapping[str, Sequence[str]], lfs_store: Path) -> None:
+        self.paths_by_blob = paths_by_blob
+        self.lfs_store = lfs_store
+        self.hits: dict[str, BlobSearch] = {}
+        self.header = b""
+        self.blob = ""
+        self.search: BlobSearch | None = None
+        self.left = 0
+
+    def __call__(self, chunk: bytes) -> None:
+        while chunk:
+            if not self.search:
+                line, newline, chunk = chunk.partition(b"\n")
+                self.header += line
+                if newline:
+                    self._begin()
+                continue
+            piece = chunk[: self.left]
+            chunk = chunk[self.left :]
+            self.left -= len(piece)
+            self.search.add(piece if self.left else piece[:-1])
+            if not self.left:
+                self._end(self.search)
+
+    def _begin(self) -> None:
+        self.blob, *_, size = decode(self.header).split(" ")
+        self.header = b""
+        if not size.isdigit():
+            raise GitError(f"git has lost the content of {self.paths_by_blob[self.blob][0]}")
+        self.left = int(size) + 1  # git adds a newline
+        self.search = BlobSearch(self.paths_by_blob[self.blob])
+
+    def _end(self, search: BlobSearch) -> None:
+        search.add_large_file(self.lfs_store)
+        search.last = b""
+        if search.found or search.private_file():
+            self.hits[self.blob] = search
+        self.search = None
+
+
+def outgoing_content(git: Git, commit: str, published: Sequence[str]) -> tuple[str, dict[str, list[str]]]:
+    """What a push would send: the messages and file names of its commits, and the paths of each new blob."""
+    layout = ("-z", "--raw", "-c", "--root", "--no-renames", "--no-abbrev", "--format=message: %B")
+    entries = iter(git.paths("log", *layout, commit, "--not", *published, "--", env=NO_INDEX))
+    texts = []
+    paths_by_blob: dict[str, list[str]] = {}
+    for entry in entries:
+        if not entry.lstrip("\n").startswith(":"):
+            texts.append(entry)
+            continue
+        path = next(entries)
+        fields = entry.lstrip("\n:").split(" ")  # the modes, the blobs and a status; the commit's own come last
+        mode = fields[len(fields) // 2 - 1]
+        if mode != "000000":
+            texts.append(path)
+        if mode not in ("000000", "160000"):  # deleted, or a submodule
+            paths_by_blob.setdefault(fields[-2], []).append(path)
+    return "\n".join(texts), paths_by_blob
+
+
+def held_by(git: Git, commit: str, texts: Iterable[str]) -> str:
+    """Those of these texts that a commit's files hold, one to a line."""
+    options = ("--text", "-h", "-o", "-F", "--no-color", "--no-line-number", "--no-column", "-f", "-")
+    return git.run("grep", *options, commit, "--", stdin=encode("\n".join(texts))).text
+
+
+def check_for_secrets(tree: Worktree, commit: str, branch: str, base: str, published: Sequence[str]) -> None:
+    """Search all that a push of the commit would send. What the base already holds is exempt."""
+    git = tree.remote_git
+    names, paths_by_blob = outgoing_content(git, commit, [base, *filter(None, published)])
+    batch = BatchSearch(paths_by_blob, tree.lfs_store)
+    if paths_by_blob:
+        git("cat-file", "--batch", stdin=encode("\n".join(paths_by_blob) + "\n"), out=batch)
+    places: dict[str, list[str]] = {}
+    called: dict[str, str] = {}
+    for search in batch.hits.values():
+        called.update(search.found)
+        for secret in search.found:
+            places.setdefault(secret, []).extend(search.paths)
+    for where, text in (("a commit message or a file name", names), ("the branch's name", branch)):
+        for secret in SECRETS.found_in(text):
+            called[secret] = SECRETS.names[secret]
+            places.setdefault(secret, [where])
+    fix = "take it out of the kept work, and change the secret if anyone may have seen it"
+    exempt = held_by(git, base, places) if places else ""
+    for secret, paths in places.items():
+        if secret not in exempt:
+            raise Leak(f"not pushed: {', '.join(sorted(set(paths))[:10])} holds {called[secret]}", fix)
+    copies = {blob: search for blob, search in batch.hits.items() if search.private_file()}
+    of_base = git("ls-tree", "-r", base) if copies else ""
+    for blob, search in copies.items():
+        if blob not in of_base:
+            raise Leak(f"not pushed: {search.paths[0]} is {search.private_file()}, which is private", fix)
+
+
+# ==== 30. The change ====
+
+LEFTOVERS_FILE = "leftovers.json"
+FEW_LEFTOVERS = 100
 
 
 class Change:
@@ -3647,6 +4281,16 @@ class Change:
         self.edited: list[str] = []
         self.stashes: dict[str, str] = {}  # the clone's, by commit
         self.engine_commits: set[str] = set()
+        self.stored_leftovers: Leftovers | None = None  # what LEFTOVERS_FILE holds
+
+    def store_leftovers(self) -> None:
+        """A long list gets a file of its own: in state.json it would be written again with every small change."""
+        if self.leftovers is not self.stored_leftovers and self._has_many_leftovers():
+            write_atomic(self.tree.folder / LEFTOVERS_FILE, encode(json.dumps(self.leftovers.to_json())))
+            self.stored_leftovers = self.leftovers
+
+    def _has_many_leftovers(self) -> bool:
+        return len(self.leftovers.untracked) + len(self.leftovers.ignored) > FEW_LEFTOVERS
 
     def to_json(self) -> Json:
         task = {name: getattr(self.task, name) for name in ("id", "key", "branch", "base", "attempt", "engine")}
@@ -3656,7 +4300,8 @@ class Change:
             "push": self.push,
             "phase": "engine" if self.in_turn else "snapshot",
             "start": self.start._asdict(),
-            "leftovers": self.leftovers._asdict(),
+            "leftovers": {} if self._has_many_leftovers() else self.leftovers.to_json(),
+            "leftoversInFile": self._has_many_leftovers(),
             "snapshot": self.work,
             "replaces": self.replaces,
             "stashes": self.stashes,
@@ -3671,14 +4316,19 @@ class Change:
             data[name]
             for name in ("round", "push", "phase", "snapshot", "replaces", "stashes", "conversation", "usage")
         ]
-        if None in (*needed, Task(**data["task"]), Start(**data["start"]).parents[0], Leftovers(**data["leftovers"])):
+        task = Task(**known_fields(Task._fields, data["task"]))
+        start = Start(**known_fields(Start._fields, data["start"]))
+        if None in (*needed, task, start.parents[0], Leftovers.from_json(data["leftovers"])):
             raise TypeError("a field is null")
 
     @staticmethod
     def from_json(tree: Worktree, data: Json) -> Change:
-        change = Change(
-            tree, Task(**data["task"]), Start(**data["start"]), Leftovers(**data["leftovers"]), data["push"]
-        )
+        task = Task(**known_fields(Task._fields, data["task"]))
+        start = Start(**known_fields(Start._fields, data["start"]))
+        leftovers = data["leftovers"]
+        if data.get("leftoversInFile"):
+            leftovers = json.loads((tree.folder / LEFTOVERS_FILE).read_bytes())
+        change = Change(tree, task, start, Leftovers.from_json(leftovers), data["push"])
         change.review_round, change.in_turn = data["round"], data["phase"] == "engine"
         change.files, change.work, change.replaces = "", data["snapshot"], data["replaces"]
         change.conversation, change.stashes = Conversation.from_json(data["conversation"]), data["stashes"]
@@ -3774,14 +4424,21 @@ class Change:
 
     def restore(self, files: str) -> None:
         """Put the worktree back to a snapshot, without what the tests have made or changed."""
-        (self.tree.admin / "index.lock").unlink(missing_ok=True)
+        tree = self.tree
+        (tree.admin / "index.lock").unlink(missing_ok=True)
         self.git("read-tree", "--reset", "-u", files)
-        status, known = read_status(self.tree), self.leftovers.untracked
+        status = read_status(tree)
+        stamps = {}
         for path in status.untracked:
-            if path not in known and not self.leftovers.is_ignored(path):
-                remove_tree(self.tree.path / path.rstrip("/"))
-        stamps = {path: file_stamp(self.tree.path / path) for path in status.untracked if path in known}
-        self.leftovers, self.files = self.leftovers._replace(untracked=stamps), files
+            if self.leftovers.is_ignored(path):
+                continue
+            if path not in self.leftovers.untracked:
+                with suppress(PermissionError):  # what a container wrote as root stays, as if setup had made it
+                    remove_tree(tree.path / path.rstrip("/"))
+            if stamp := file_stamp(tree.path / path):
+                stamps[path] = stamp
+        self.leftovers = self.leftovers._replace(untracked=stamps, submodules=submodule_states(tree))
+        self.files = files
         self._move_head(self.start.head, status)
 
     def markers(self) -> list[str]:
@@ -3810,10 +4467,12 @@ class Change:
         if marked := self.markers():
             raise CwError(f"conflict markers are left in {', '.join(marked)}", "resolve the merge with the base")
         if not self.tree.hooks():
+            signs = self.tree.signs()
             try:
-                return self.commit_unchecked(unfinished, self.tree.signs())
+                return self.commit_unchecked(unfinished, signs)
             except GitError as error:
-                raise GitError(error.message, SIGNING_FIX if self.tree.signs() else "") from None
+                raise Unfit(error.message, SIGNING_FIX) if signs else error from None
+        self.check_for_secrets(self.commit_unchecked(unfinished))  # first, as a hook may send the commit anywhere
         if self.files != self.work:
             self.restore(self.work)
         self.files = ""  # hooks may change them
@@ -3829,7 +4488,7 @@ class Change:
         return self.git("rev-parse", "HEAD")
 
     def _commit_with_hooks(self, unfinished: str, cancel: Cancel) -> None:
-        command = ("commit", "--quiet", "--allow-empty", "--cleanup=whitespace", "--file=-")
+        command = (*self.tree.no_push_options(), "commit", "--quiet", "--allow-empty", "--cleanup=whitespace", "-F-")
         usual = self._message(unfinished)
         # A hook that reformats files fails once, then passes. One that wants Conventional Commits never would.
         others = [self._message(unfinished, conventional=True)] if "commit-msg" in self.tree.hooks() else []
@@ -3838,9 +4497,19 @@ class Change:
             if ran.code in (0, TIMED_OUT):
                 break
             self.git("add", "--update")
+        if ran.code and "failed to write commit object" in ran.err and self.tree.signs():
+            raise Unfit(f"git cannot sign a commit: {ran.why}", SIGNING_FIX)
         if ran.code:
             subject = decode(usual).partition("\n")[0]
-            raise CwError(f"git commit failed: {ran.why}", f"make the commit hooks pass (the subject is: {subject})")
+            fix = f"make the commit hooks pass (the subject is: {subject})"
+            raise CwError(with_cause("git commit failed", ran.err or ran.why), fix)
+
+    def check_for_secrets(self, commit: str) -> None:
+        if self.push:
+            git = self.tree.remote_git
+            base = git.resolve(f"refs/remotes/origin/{self.task.base}") or self.start.parents[0]
+            remote = git.resolve(f"refs/remotes/origin/{self.task.branch}")
+            check_for_secrets(self.tree, commit, self.task.branch, base, [remote])
 
     def keep(self, kind: str, commit: str) -> Kept:
         kept = keep(self.tree, self.task.id, kind, self.name, commit)
@@ -3850,61 +4519,41 @@ class Change:
         return kept
 
 
-# ==== 29. The search for secrets ====
-
-LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+# ==== 31. Pushing ====
 
 
-class Leak(CwError):
-    """A commit would publish a secret of this machine."""
+def push_settings(tree: Worktree) -> list[str]:
+    origin = tree.clone.origin
+    if origin.startswith(".") and "remote.origin.pushurl" not in tree.config:  # relative to the clone, not to here
+        return ["-c", f"remote.origin.pushurl={tree.clone.path / origin}"]
+    return []
 
 
-def check_for_secrets(git: Git, commit: str, base: str, published: Sequence[str]) -> None:
-    """Search all that a push of the commit would send: every outgoing commit, its files, paths and message."""
-    needles = {encode(secret): name for secret, name in SECRETS.names.items()}
-    if not needles:
+def upload_large_files(tree: Worktree, commit: str, cancel: Cancel) -> None:
+    """Only git-lfs's pre-push hook would do this, and many a clone lacks it. Then pointers would go without content."""
+    if not any(tree.lfs_store.glob("??")):
         return
-    outgoing, carry = [commit, "--not", base, *filter(None, published), "--"], b""
-    seen: set[bytes] = set()
-
-    def search(chunk: bytes) -> None:
-        nonlocal carry
-        window = carry + chunk
-        seen.update(needle for needle in (*needles, LFS_POINTER) if needle in window)
-        carry = window[-max(map(len, (*needles, LFS_POINTER))) :]
-
-    patches = ("-p", "-m", "-U0", "--root", "--text", "--no-renames", "--no-ext-diff", "--no-textconv", "--no-color")
-    git("-c", "log.diffMerges=separate", "log", *patches, "--format=%B", *outgoing, out=search)
-    if LFS_POINTER in seen:  # a large file is a pointer in the patch; its content is on disk
-        for path in git.changed_paths(base, commit):
-            with suppress(OSError), open(git.cwd / path, "rb") as file:
-                for chunk in iter(partial(file.read, MIB), b""):
-                    search(chunk)
-    for needle in seen - {LFS_POINTER}:
-
-        def files_with(*where: str, needle: bytes = needle) -> list[str]:
-            found = git.run("grep", "-z", "-l", "-F", "--no-color", "-f", "-", *where, "--", stdin=needle)
-            return sorted({re.sub(r"^[0-9a-f]{40,}:", "", name) for name in nul_split(found.out)})
-
-        if not files_with(base):
-            places = files_with(*git("rev-list", *outgoing).split()[:500]) or files_with()
-            if places or needle in git.output("log", "--format=%B", "--name-only", *outgoing):
-                where = ", ".join(places[:10]) or "a commit message or a file name"
-                fix = "take it out of the kept work, and change the secret if anyone may have seen it"
-                raise Leak(f"not pushed: {where} holds {needles[needle]}", fix)
-
-
-# ==== 30. Pushing ====
+    options = (*push_settings(tree), "-c", "lfs.allowincompletepush=false")
+    ran = tree.nearest_git.run(*options, "lfs", "push", "origin", commit, cancel=cancel)
+    if not ran.code:
+        return
+    problem = with_cause("cannot upload the LFS files", f"{redact(ran.text)}\n{ran.err}")
+    if re.search(r"(?i)too large|size must be|\(missing\)|missing or corrupt", problem):
+        raise CwError(problem, "take that file out of the change")
+    raise Sick(problem, "make `git lfs push` work on this machine")
 
 
 def push(tree: Worktree, commit: str, branch: str, cancel: Cancel) -> Ran:
     """Never forced."""
-    options, origin = ["--no-follow-tags", "--recurse-submodules=no"], tree.clone.origin
-    relative = origin.startswith(".") and "remote.origin.pushurl" not in tree.config  # to the clone, not to here
-    where = ["-c", f"remote.origin.pushurl={tree.clone.path / origin}"] if relative else []
+    upload_large_files(tree, commit, cancel)
+    command = (*push_settings(tree), "push", "--no-follow-tags", "--recurse-submodules=no")
     env = NO_INDEX if tree.config and not tree.hooks() else {}
-    ran = tree.with_hooks(*where, "push", *options, "origin", f"{commit}:refs/heads/{branch}", cancel=cancel, env=env)
+    ran = tree.with_hooks(*command, "origin", f"{commit}:refs/heads/{branch}", cancel=cancel, env=env)
     return ran._replace(err=f"{redact(ran.text)}\n{ran.err}".strip())  # a pre-push hook prints to stdout
+
+
+class PushRefused(CwError):
+    """The origin, or a hook, will not have this commit. It would refuse every commit that is built on it too."""
 
 
 def push_error(branch: str, why: str) -> CwError:
@@ -3913,7 +4562,7 @@ def push_error(branch: str, why: str) -> CwError:
         r"(?m)^no answer within|^fatal: (?:Could not read|could not read|Authentication|unable to access)", why
     ):
         return Sick(f"cannot push {branch}: {why}", origin_fix(why).replace("git fetch", "git push"))
-    return CwError(f"cannot push {branch}: {why}", "see which hook or rule of the origin refused it")
+    return PushRefused(with_cause("cannot push", why), f"see which hook or rule of the origin refused {branch}")
 
 
 def check_push(git: Git, commit: str, cancel: Cancel | None = None, timeout: float = 0) -> None:
@@ -3926,17 +4575,21 @@ def check_push(git: Git, commit: str, cancel: Cancel | None = None, timeout: flo
 def push_kept(tree: Worktree, kept: Kept, cancel: Cancel) -> Kept:
     """Put work on a cx-kept/ branch, as its task's branch may be someone else's by now. It stays if that fails."""
     for name in (kept.name, f"{kept.name}-{kept.commit[:8]}"):
-        ran = push(tree, kept.commit, f"cx-kept/{name}", cancel)
-        if not ran.code:
-            pushed = keep(tree, kept.task_id, "pushed", name, kept.commit)
-            tree.remote_git.delete_refs([kept.where, f"refs/remotes/origin/cx-kept/{name}"])
-            return pushed
-        if "[rejected]" not in ran.err:
-            break
+        try:
+            ran = push(tree, kept.commit, f"cx-kept/{name}", cancel)
+        except CwError:
+            return kept
+        if ran.code and "[rejected]" in ran.err:  # that name is taken
+            continue
+        if ran.code and "[remote rejected]" not in ran.err:
+            return kept
+        moved = keep(tree, kept.task_id, "draft" if ran.code else "pushed", name, kept.commit)
+        tree.remote_git.delete_refs([kept.where, f"refs/remotes/origin/cx-kept/{name}"])
+        return moved
     return kept
 
 
-# ==== 31. Saving work locally ====
+# ==== 32. Saving work locally ====
 
 
 def save_locally(change: Change, unfinished: str, cancel: Cancel, known_bad: bool = False) -> Kept | None:
@@ -3966,15 +4619,11 @@ def save_locally(change: Change, unfinished: str, cancel: Cancel, known_bad: boo
 
 
 def keep_checked(change: Change, kind: str, commit: str) -> Kept:
-    git, task = change.tree.remote_git, change.task
-    if change.push:
-        base, remote = (git.resolve(f"refs/remotes/origin/{name}") for name in (task.base, task.branch))
-        try:
-            scanner = change.git if change.tree.path.exists() else git
-            check_for_secrets(scanner, commit, base or change.start.parents[0], [remote])
-        except Leak as leak:
-            change.note(str(leak))
-            kind = "secret"
+    try:
+        change.check_for_secrets(commit)
+    except Leak as leak:
+        change.note(str(leak))
+        kind = "secret"
     return change.keep(kind, commit)
 
 
@@ -3987,7 +4636,7 @@ def create_local_branch(tree: Worktree, commit: str, branch: str) -> str:
     raise GitError(f"cannot make the local branch {branch}")
 
 
-# ==== 32. Transcript ====
+# ==== 33. Transcript ====
 
 PREFIXES = {"text": "", "thinking": "(thinking) ", "tool": "→ ", "error": "✗ ", "info": "• "}
 ALL_PREFIXES = {**PREFIXES, "result": "← ", "stderr": "stderr: ", "output": ""}  # the others never go to the hub
@@ -4046,7 +4695,7 @@ class Transcript:
                 if self.in_key or "PRIVATE KEY" in text:
                     text = self._mask_key(text)
                 if len(text) > ITEM_LIMIT and kind != "output":
-                    text = shorten(redact(text), ITEM_LIMIT)
+                    text = shorten(redact(text), ANSWER_LIMIT if kind == "text" else ITEM_LIMIT)
                 if kind in PREFIXES:
                     shown.append((kind, text))
                 lines.append(clock + ALL_PREFIXES[kind] + text.rstrip().replace("\n", "\n         "))
@@ -4115,7 +4764,17 @@ def open_transcript(tree: Worktree, task: Task, on_news: Callable[[], None]) -> 
     return transcript
 
 
-# ==== 33. Setup and tests ====
+# ==== 34. Setup and tests ====
+
+
+class StepResult(NamedTuple):
+    failure: str = ""  # such as "exit 1"
+    output: str = ""  # the end of it
+    cause: str = ""
+
+    def describe(self, what: str, command: str) -> str:
+        cause = f": {self.cause}" if self.cause else ""
+        return f"{what} failed ({self.failure}){cause}\n$ {one_line(command, 200)}"
 
 
 class Shell(NamedTuple):
@@ -4128,8 +4787,7 @@ class Shell(NamedTuple):
     env: Mapping[str, str] = {}
     low_priority: bool = False
 
-    def __call__(self, step: str, command: str) -> tuple[str, str]:
-        """Returns how it failed, such as "exit 1" (or nothing), and the end of its output."""
+    def __call__(self, step: str, command: str) -> StepResult:
         tail, owner = Tail(), self.tree.owner
 
         def on_text(text: str) -> None:
@@ -4154,36 +4812,67 @@ class Shell(NamedTuple):
         )
         self.transcript.flush()
         failure = (ran.err.replace("no answer within", "timed out after") or f"exit {ran.code}") if ran.code else ""
-        return failure, last_lines(self.transcript.relative(tail.text()), 200, 50_000)
+        output = self.transcript.relative(tail.text())
+        return StepResult(failure, last_lines(output, 200, 50_000), cause_in(output) if failure else "")
 
 
-def files_to_copy(clone: Clone, profile: Profile) -> list[str]:
-    """The files of the profile's `copy` list that the clone has."""
-    found = []
+def entries_under(folder: Path) -> Iterator[Path]:
+    """Its files and links. No link is followed."""
+    for entry in sorted(folder.iterdir()):
+        if is_real_folder(entry.lstat()):
+            yield from entries_under(entry)
+        elif entry.is_symlink() or entry.is_file():
+            yield entry
+
+
+def files_to_copy(clone: Clone, profile: Profile) -> dict[str, bool]:
+    """What the clone has of the profile's `copy` list, and whether each is a link that stays one.
+
+    A link that the list names itself stands for its content, as its target may not be copied.
+    """
+    found = {}
     for pattern in profile.copy:
         for match in sorted(clone.path.glob(pattern.replace("\\", "/").rstrip("/"))):
-            found += sorted(match.rglob("*")) if match.is_dir() and is_inside(match, clone.path) else [match]
-    for path in found:
-        if not is_inside(path, clone.path) or is_inside(path, clone.common):
-            fix = f'put a real file there, or take it out of "copy" in {PROFILE_PATH}'
-            raise CwError(f"will not copy {path.relative_to(clone.path)}: it leads out of the repository", fix)
-    return [path.relative_to(clone.path).as_posix() for path in found if path.is_file()]
+            if not is_inside(match, clone.path) or is_inside(match, clone.common):
+                fix = f'put a real file there, or take it out of "copy" in {PROFILE_PATH}'
+                raise Unusable(f"will not copy {match.relative_to(clone.path)}: it leads out of the repository", fix)
+            if match.is_dir():
+                found.update({entry: entry.is_symlink() for entry in entries_under(match)})
+            elif match.is_file():
+                found[match] = False
+    return {path.relative_to(clone.path).as_posix(): is_link for path, is_link in found.items()}
 
 
-def copy_files(tree: Worktree, profile: Profile) -> list[str]:
+def link_target(tree: Worktree, link: Path) -> str:
+    """Where the copy of one of the clone's links must point. None may lead back into the user's clone."""
+    written = os.readlink(link)
+    target = Path(os.path.normpath(link.parent / written))
+    if not target.is_relative_to(tree.clone.path):
+        return str(target)
+    return os.path.relpath(target, link.parent) if os.path.isabs(written) else written
+
+
+def copy_files(tree: Worktree, profile: Profile) -> frozenset[str]:
     """Give the worktree the clone's ignored files. One that it already has is tracked, and stays as it is."""
-    copied = []
-    for name in files_to_copy(tree.clone, profile):
-        source, target = tree.clone.path / name, tree.path / name
+    copied = set()
+    for name, is_link in files_to_copy(tree.clone, profile).items():
+        source = tree.clone.path / name
+        target = tree.path / name
+        if os.path.lexists(target):
+            continue
         if not is_inside(target.parent, tree.path):
-            raise CwError(f"will not copy {name}: in the task's tree that path leads out of the repository")
-        if not os.path.lexists(target):
-            tree.clean = False
-            target.parent.mkdir(parents=True, exist_ok=True)
-            write_atomic(target, source.read_bytes(), stat.S_IMODE(source.stat().st_mode))
-            copied.append(name)
-            SECRETS.learn_file(peek(source))
-    return copied
+            raise Unusable(f"will not copy {name}: in the task's tree that path leads out of the repository")
+        tree.clean = False
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if is_link:
+            target.symlink_to(link_target(tree, source), source.is_dir())
+        else:
+            import shutil
+
+            shutil.copy(source, target)
+            learn_private_file(source, name)
+        copied.add(name)
+    return frozenset(copied)
 
 
 @contextmanager
@@ -4197,7 +4886,7 @@ def turn_to_test(shell: Shell, profile: Profile) -> Iterator[None]:
         yield
 
 
-# ==== 34. Setup ahead ====
+# ==== 35. Setup ahead ====
 
 
 class Ahead:
@@ -4221,10 +4910,11 @@ class Ahead:
         self.plan: Ahead.Plan | None = None
         self.leftovers: Leftovers | None = None  # set once the plan has been carried out
         self.refresh = ""  # the command that brings that install up to date
+        self.fatal_tip = tree.record.get("installing")  # we were killed during its setup, and might be again
         self.in_setup = False
 
-    def begin(self, base: str, at_tip: Callable[[str, Cancel], None], done: Callable[[Exception | None], None]) -> None:
-        """`at_tip` is called with the base's tip, once that is fetched."""
+    def begin(self, base: str, at_tip: Callable[[str, Cancel], bool], done: Callable[[Exception | None], None]) -> None:
+        """`at_tip` is called with the base's tip, once that is fetched, and says whether to go on."""
 
         def finish(error: Exception | None) -> None:
             if self.in_setup and isinstance(error, Cancelled):
@@ -4239,17 +4929,14 @@ class Ahead:
     def running(self) -> bool:
         return bool(self.thread and self.thread.is_alive())
 
-    def _prepare(self, base: str, at_tip: Callable[[str, Cancel], None], cancel: Cancel) -> None:
+    def _prepare(self, base: str, at_tip: Callable[[str, Cancel], bool], cancel: Cancel) -> None:
         tree = self.tree
         if not self.tip:
             tree.release()
             tree.scrub()
         cancel.check()
-        base = base or tree.clone.default_branch(cancel)
-        fetch(tree.remote_git, cancel, base)
-        tip = tree.remote_git("rev-parse", f"refs/remotes/origin/{base}")
-        at_tip(tip, cancel)
-        if tip == self.tip and tree.path.exists():
+        tip = self._fetch_tip(base, cancel)
+        if not at_tip(tip, cancel) or tip == self.fatal_tip or (tip == self.tip and tree.path.exists()):
             return
         self.forget()
         cancel.check()
@@ -4261,17 +4948,33 @@ class Ahead:
         inputs = [*profile.setup_inputs, *local_dependencies(tree.path)]
         self.plan = Ahead.Plan(tip, command, profile, inputs, self._circumstances(command, profile))
         self.in_setup = True
-        tree.run_checkout_hook(tip, cancel)
-        copied = copy_files(tree, profile)
-        shell = Shell(tree, Transcript(None, tree.path), cancel, self.timeout, low_priority=True)
+        tree.record["installing"] = tip
+        tree.save_record()
         try:
-            failure, output = shell("setup", command)
+            tree.run_checkout_hook(tip, cancel)
+            copied = copy_files(tree, profile)
+            shell = Shell(tree, Transcript(None, tree.path), cancel, self.timeout, low_priority=True)
+            result = shell("setup", command)
         finally:
             tree.owner.end_all()
-        if failure:
-            raise CwError(f"setup failed ({failure}): {last_lines(output, 5, 500)}")
+            del tree.record["installing"]
+            tree.save_record()
+        if result.failure:
+            raise CwError(result.describe("setup", command))
         self.refresh = refresh_command(tree.path, command, cancel)
         self.leftovers = note_leftovers(tree, copied)
+
+    def _fetch_tip(self, base: str, cancel: Cancel) -> str:
+        """Of the last task's base or, if there is none or it has been deleted, of the default branch."""
+        git = self.tree.remote_git
+        branch = base or self.tree.clone.default_branch(cancel)
+        try:
+            fetch(git, cancel, branch)
+        except NoSuchBase:
+            if not base:
+                raise
+            return self._fetch_tip("", cancel)
+        return git("rev-parse", f"refs/remotes/origin/{branch}")
 
     def _circumstances(self, command: str, profile: Profile) -> str:
         """The environment, the tools and the copied files: an install is good only under the same ones."""
@@ -4341,10 +5044,15 @@ class Ahead:
         return self.tree.moved(installed, commit)
 
 
-# ==== 35. MCP entries ====
+# ==== 36. MCP entries ====
 
 MCP_NAME = "cortex-hub"
 MCP_TOKEN_VARIABLE = "CORTEX_MCP_TOKEN"
+# The hub's tools with which an engine could mark its own task completed, or take and cancel others.
+LIFECYCLE_TOOLS = tuple(
+    f"cortex_task_{verb}"
+    for verb in ("create", "tree_create", "pickup", "accept", "update", "submit_strategy", "review", "route", "cancel")
+)
 
 
 class McpAccess(NamedTuple):
@@ -4389,7 +5097,7 @@ def parse_mcp_entry(file: Path, entry: Json) -> McpEntry | None:
         header = re.sub(r"\$\{?(\w+)\}?", lambda m: as_text(own.get(m[1])) or os.environ.get(m[1]) or m[0], header)
         bearer = re.fullmatch(r"(?i)\s*authorization\s*:\s*bearer\s+(\S+)\s*", header)
         if url and bearer and "$" not in header:
-            SECRETS.add(bearer[1], "a hub key")
+            SECRETS.add_hub_key(bearer[1], "a hub key")
             return McpEntry(file, url, bearer[1], False)
         unresolved = unresolved or "$" in header
     return McpEntry(file, url, "", unresolved) if entry else None
@@ -4404,17 +5112,22 @@ def mcp_entry_in(file: Path, projects: Sequence[str] = ()) -> McpEntry | None:
     return None
 
 
-# ==== 36. Reset times ====
+# ==== 37. Reset times ====
 
 DEFAULT_REST_S = 3600.0
 MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
+
+
+def is_credible_reset(when: float, now: float) -> bool:
+    """The hub has no cap, and a worker cannot lift a block."""
+    return now < when < now + 40 * 86400
 
 
 def reset_time(text: str, now: float) -> float:
     """When a limit ends, from an engine's words. An hour from now if they do not say or cannot be read."""
     with suppress(ValueError, OverflowError, LookupError, OSError):
         when = reset_after_span(text[:2000], now) or reset_at_clock(text[:2000], now)
-        if now < when < now + 40 * 86400:
+        if is_credible_reset(when, now):
             return when
     return now + DEFAULT_REST_S
 
@@ -4448,7 +5161,7 @@ def reset_at_clock(text: str, now: float) -> float:
     return (when if month or when.timestamp() > now else when + datetime.timedelta(days=1)).timestamp()
 
 
-# ==== 37. Engine interface ====
+# ==== 38. Engine interface ====
 
 
 class Turn(NamedTuple):
@@ -4466,7 +5179,8 @@ class Turn(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    # ok, failed, limit, busy (passing trouble), login, session (cannot be continued) or mode
+    # ok; failed (for a cause that we do not know); stopped (by our limits); unfinished (it ended in mid-work);
+    # limit; busy (passing trouble); login; broken (it cannot answer anything); session (cannot be continued); mode
     kind: str
     detail: str = ""
     reset_at: float = 0.0
@@ -4477,6 +5191,14 @@ NETWORK_TROUBLE = (
     r"(?:status|code|error|http)\W{1,3}(?:429|5\d\d)\b|overloaded|rate.?limit|connection (?:refused|reset|error)"
     r"|\bnetwork\b|ECONN|ENOTFOUND|EAI_AGAIN|ETIMEDOUT|timed out|temporarily"
 )
+NO_ANSWER = "it gave no answer after its last step"
+
+
+def kind_of_status(status: int) -> str:
+    """The verdict for a model service's HTTP status."""
+    if status in (408, 429) or status >= 500:
+        return "busy"
+    return {401: "login", 402: "limit", 403: "login"}.get(status, "failed")
 
 
 class Engine:
@@ -4493,6 +5215,9 @@ class Engine:
     speaks_json = True
     may_be_silent = False
     takes_mcp = True
+    stop_signal = 15  # to itself alone: signalled with its group, gemini leaves its tool running
+    starts_to_check = False  # its only check of the login is a whole start
+    one_model_limit = r"(?!)"  # how it words a limit that leaves its other models free
 
     def __init__(self, turn: Turn, transcript: Transcript) -> None:
         self.turn, self.transcript = turn, transcript
@@ -4506,7 +5231,9 @@ class Engine:
         self.tools: dict[str, str] = {}  # those that are running
         self.refused: list[str] = []
         self.acts = 0  # text and tool events
+        self.has_answered = False  # it has said something since its last tool call
         self.early: Verdict | None = None  # set to end the run at once
+        self.unfinished = ""  # what shows that its work was still under way, whatever its result says
 
     @classmethod
     def setting(cls, name: str, env: Mapping[str, str] = os.environ) -> str:
@@ -4564,17 +5291,29 @@ class Engine:
     def read(self, event: Json) -> None:
         raise NotImplementedError
 
+    def count_unreported(self) -> None:
+        """A run that was stopped, or that failed, may have spent tokens of which no result has told."""
+
+    def count_up_to(self, total: Usage) -> None:
+        """For an engine that reports the total of its whole conversation."""
+        if any(total):
+            self.usage = self.usage.plus(total.since(self.counted))
+            self.counted = total
+
     def judge(self, code: int, stderr: str) -> Verdict:
         if self.result or (self.result is None and code == 0):
-            return Verdict("ok")
+            return Verdict("unfinished", self.unfinished) if self.unfinished else Verdict("ok")
         useful = [line for line in stderr.split("\n") if line.strip() and not re.match(r"\s+at |(?i:warning)", line)]
         useful = [line for line in useful if re.match(r"(?i)error\b", line)] or useful
         detail = self.error or "\n".join(useful[-5:]) or f"it exited with code {code} and no result"
         kind = next((kind for kind, pattern in self.rules if re.search(f"(?i){pattern}", detail)), "failed")
-        if self.status >= 400 and kind in ("failed", "busy", "login"):  # it says more than any words
-            passing = self.status in (408, 429) or self.status >= 500
-            kind = "busy" if passing else "login" if self.status in (401, 403) else "failed"
-        return Verdict(kind, detail, reset_time(detail, time.time()) if kind == "limit" else 0)
+        if self.status >= 400 and (kind in ("failed", "busy") or (kind == "login" and self.status > 400)):
+            kind = kind_of_status(self.status)  # it says more than any words
+        if kind != "limit":
+            return Verdict(kind, detail)
+        # With no model in the route, only a block of all would keep the task from coming straight back.
+        scope = self.turn.model if self.turn.model and re.search(self.one_model_limit, detail) else "*"
+        return Verdict(kind, detail, reset_time(detail, time.time()), scope)
 
     def option(self, flag: str, value: str) -> list[str]:
         return [flag, value] if value else []
@@ -4585,13 +5324,15 @@ class Engine:
             self.transcript.add(kind, text)
             if kind == "text":
                 self.words = text
+                self.has_answered = True
 
     def said_piece(self, piece: str) -> None:
         """Streamed text. Only whole lines are shown, so that a secret in two pieces is still masked."""
         self.acts += 1
+        self.has_answered = self.has_answered or bool(piece.strip())
         self.words = (self.words if self.pieces else "") + piece
-        if len(self.words) > 128 * KIB:  # its end says the most; whole lines, so that no secret is cut
-            self.words = self.words[-64 * KIB :].partition("\n")[2]
+        if len(self.words) > 2 * ANSWER_LIMIT:  # its end says the most; whole lines, so that no secret is cut
+            self.words = "[its start was dropped]\n" + self.words[-ANSWER_LIMIT // 2 :].partition("\n")[2]
         whole, newline, rest = (self.pieces + piece).rpartition("\n")
         if whole.strip():
             self.transcript.add("text", whole)
@@ -4608,6 +5349,7 @@ class Engine:
         about = next((value for value in (*map(values.get, preferred), *values.values()) if isinstance(value, str)), "")
         self.end_of_text()
         self.acts += 1
+        self.has_answered = False
         if len(self.tools) < 100:
             self.tools[str(tool_id)] = as_text(name)
         self.transcript.add("tool", f"{as_text(name)} {about}")
@@ -4626,24 +5368,28 @@ class ShellEngine(Engine):
 
     name = "exec"
     speaks_json = takes_mcp = False
+    stop_signal = 0
 
     def command(self) -> list[str]:
         self.tools["exec"] = "the command"  # it may well work in silence
         return SYSTEM.shell(self.turn.shell_line)
 
     def judge(self, code: int, stderr: str) -> Verdict:
-        said = last_lines(stderr or redact(self.words), 5, 1000)
-        return Verdict("failed", f"exit {code}" + (f": {said}" if said else "")) if code else Verdict("ok")
+        return (
+            Verdict("failed", with_cause(f"exit {code}", stderr or self.words[-64 * KIB :])) if code else Verdict("ok")
+        )
 
 
-# ==== 38. claude ====
+# ==== 39. claude ====
 
 
 class Claude(Engine):
     name = "claude"
     package = "@anthropic-ai/claude-code"
     sign_in = "run `claude` and sign in"
-    remedy = "allow it in claude's settings, or choose a wider mode with CORTEX_CLAUDE_MODE"
+    # It ignores what a project's own settings allow, unless a person has opened that folder in it.
+    remedy = "add it to permissions.allow in ~/.claude/settings.json, or choose a wider mode with CORTEX_CLAUDE_MODE"
+    one_model_limit = r"(?i)your (?:opus|sonnet|haiku|fable)[\w. ]* limit|switch to another model"
     variables = (*Engine.variables, "MODE")
     rules = (
         ("mode", r"auto_mode_unchecked"),
@@ -4651,9 +5397,24 @@ class Claude(Engine):
         ("busy", r"not your usage limit"),
         ("limit", r"usage_limit_reached|hit your [\w -]*limit|usage limit reached|API usage limits|credit balance"),
         ("login", r"not logged in|invalid api key|/login|no_credential|authentication|oauth token|\b401\b"),
+        ("login", r"could not load \w+ credentials|organization has been disabled|accept the (?:updated )?[\w ]*terms"),
         ("busy", rf"empty or malformed|{NETWORK_TROUBLE}"),
     )
-    resets_at, mode, rejections = 0.0, "", 0
+    stop_signal = 2  # on SIGINT it still prints its result, with what it has spent
+    # These end the turn with work pending, wait for a person, or put the work in another folder.
+    WITHHELD = (
+        *("ScheduleWakeup", "CronCreate", "CronDelete", "CronList", "Monitor", "Workflow", "RemoteTrigger"),
+        *("AskUserQuestion", "EnterPlanMode", "ExitPlanMode", "SendMessage", "ListAgents"),
+        *("EnterWorktree", "ExitWorktree", "Agent(isolation:*)"),
+    )
+
+    def __init__(self, turn: Turn, transcript: Transcript) -> None:
+        super().__init__(turn, transcript)
+        self.mode = ""
+        self.resets_at = 0.0
+        self.rejections = 0
+        self.message_id: object = None
+        self.unreported = Usage()  # of the messages since its last result
 
     @classmethod
     def is_signed_in(cls, **options: Any) -> tuple[bool, Ran]:
@@ -4680,6 +5441,9 @@ class Claude(Engine):
         argv = [self.program(), "-p", "--output-format", "stream-json", "--verbose", "--permission-mode", self.mode]
         argv += self.option("--model", turn.model) + self.option("--effort", turn.effort)
         argv += self.option("--resume", turn.conversation.id)
+        # Older versions pass over the pattern for any server's name.
+        lifecycle = [f"mcp__{server}__{tool}" for server in ("*", MCP_NAME) for tool in LIFECYCLE_TOOLS]
+        argv.append(f"--disallowedTools={','.join([*self.WITHHELD, *lifecycle])}")
         if self.mode == "acceptEdits":  # claude judges each part of a compound command by itself
             parts = dict.fromkeys([turn.test_command, *re.split(r"&&|\|\||[;|\n]", turn.test_command)])
             allowed = [re.sub(r"([\\()*])", r"\\\1", part.strip()) for part in parts if part.strip()]
@@ -4701,7 +5465,11 @@ class Claude(Engine):
     def read(self, event: Json) -> None:
         kind = event.get("type")
         if kind in ("assistant", "user"):
-            for block in as_list(as_dict(event.get("message")).get("content")):
+            message = as_dict(event.get("message"))
+            if "usage" in message and message.get("id") != self.message_id:  # it comes again with each block
+                self.message_id = message.get("id")
+                self.unreported = self.unreported.plus(self._api_tokens(as_dict(message["usage"])))
+            for block in as_list(message.get("content")):
                 self._read_block(as_dict(block), kind == "assistant" and "error" not in event)
         elif kind == "system":
             self._read_system(event)
@@ -4738,42 +5506,61 @@ class Claude(Engine):
         fresh, read, written, output = (as_number(counts.get(name)) for name in names.split())
         return Usage.of(fresh + read + written, read, output)
 
+    def _api_tokens(self, usage: Json) -> Usage:
+        return self._tokens(usage, "input_tokens cache_read_input_tokens cache_creation_input_tokens output_tokens")
+
     def _read_result(self, event: Json) -> None:
-        text, usage = as_text(event.get("result")), as_dict(event.get("usage"))
+        self._count(event)
+        if as_text(event.get("terminal_reason")).startswith("aborted"):  # by a signal, which says nothing of its work
+            self.unfinished = self.unfinished if self.result else "it was interrupted"
+            return
+        text = as_text(event.get("result"))
         self.result = event.get("is_error") is not True and not event.get("errors")
         if self.result:
-            self.words = text or self.words
+            if text.strip() != self.words.strip():
+                self.said(text)
+            self.unfinished = self._why_unfinished(event)
         elif errors := "; ".join(map(as_text, as_list(event.get("errors")))):
             self.error = errors  # `result` is then the model's own prose
         else:
             code = as_text(event.get("api_error"))
             self.error = (text or as_text(event.get("subtype"))) + (f" ({code})" if code else "")
         self.status = int(as_number(event.get("api_error_status")))
-        # Cost and modelUsage are totals of the session, with its subagents. `usage` is of this run, without them.
-        total = Usage(cost=as_number(event.get("total_cost_usd")))
-        for model in map(as_dict, as_dict(event.get("modelUsage")).values()):
-            total = total.plus(
-                self._tokens(model, "inputTokens cacheReadInputTokens cacheCreationInputTokens outputTokens")
-            )
-        fresh = self._tokens(usage, "input_tokens cache_read_input_tokens cache_creation_input_tokens output_tokens")
-        self.usage = self.usage.plus(total.since(self.counted)).plus(Usage() if total.output else fresh)
-        self.counted = total if any(total) else self.counted
-        self.refused += [
-            as_text(as_dict(denial).get("tool_name")) for denial in as_list(event.get("permission_denials"))
-        ]
+        for denial in as_list(event.get("permission_denials")):
+            self.refused.append(as_text(as_dict(denial).get("tool_name")))
+
+    def _why_unfinished(self, result: Json) -> str:
+        stop_reason = as_text(result.get("stop_reason"))
+        if stop_reason not in ("", "end_turn", "stop_sequence"):
+            return f"it stopped at {stop_reason} ({as_text(result.get('terminal_reason'))})"
+        if result.get("num_turns") == 0:
+            return "a hook blocked the prompt"
+        return "" if self.has_answered else NO_ANSWER
+
+    def _count(self, result: Json) -> None:
+        """Cost and modelUsage are totals of the session, with its subagents. `usage` is of this run, without them."""
+        total = Usage(cost=as_number(result.get("total_cost_usd")))
+        names = "inputTokens cacheReadInputTokens cacheCreationInputTokens outputTokens"
+        for model in as_dict(result.get("modelUsage")).values():
+            total = total.plus(self._tokens(as_dict(model), names))
+        self.count_up_to(total)
+        if not total.output:
+            self.usage = self.usage.plus(self._api_tokens(as_dict(result.get("usage"))))
+        self.unreported = Usage()
+
+    def count_unreported(self) -> None:
+        self.count_up_to(self.counted.plus(self.unreported))  # a resumed session's totals will include them
 
     def judge(self, code: int, stderr: str) -> Verdict:
         verdict = super().judge(code, stderr)
         if verdict.kind == "mode" and (self.turn.restricted or self.setting("MODE") not in ("", "auto")):
             return verdict._replace(kind="failed")
-        if verdict.kind != "limit":
-            return verdict
-        one_family = re.search(r"(?i)your (opus|sonnet) limit", verdict.detail)
-        scope = self.turn.model if one_family and one_family[1].lower() in self.turn.model else "*"
-        return verdict._replace(reset_at=self.resets_at or verdict.reset_at, scope=scope)
+        if verdict.kind == "limit" and is_credible_reset(self.resets_at, time.time()):
+            return verdict._replace(reset_at=self.resets_at)
+        return verdict
 
 
-# ==== 39. codex ====
+# ==== 40. codex ====
 
 CODEX_RETRY_LIMIT = 12  # it gives up by itself after five, except without a network
 CODEX_RETRY_SPAN_S = 180.0
@@ -4786,10 +5573,11 @@ class Codex(Engine):
     remedy = "widen its sandbox with CORTEX_CODEX_ARGS"
     rules = (
         ("session", r"no rollout found"),
-        ("limit", r"hit your usage limit|quota exceeded|out of credits"),
+        ("limit", r"hit your (?:usage limit|spend cap)|quota exceeded|out of credits|your ChatGPT plan, upgrade"),
         ("login", r"\b401\b|could not be refreshed|not logged in"),
         ("busy", rf"exceeded retry limit|at capacity|high demand|stream disconnected|{NETWORK_TROUBLE}"),
     )
+    one_model_limit = r"usage limit for \S"
     retries, retrying_since = 0, 0.0
 
     @classmethod
@@ -4841,10 +5629,16 @@ class Codex(Engine):
             settings += [
                 f"mcp_servers.{MCP_NAME}{'-cw' * bool(taken)}.{name}={value}" for name, value in server.items()
             ]
+        # Nobody can give the approval. `disabled_tools` would replace the user's own list.
+        for name in dict.fromkeys(re.findall(r'(?m)^[ \t]*\[?mcp_servers\."?([\w-]+)"?[\]. =]', config)):
+            settings += [f"mcp_servers.{name}.tools.{tool}.approval_mode=prompt" for tool in LIFECYCLE_TOOLS]
         own_sandbox = any(re.match(r"-s$|--sandbox|--dangerously-bypass|--yolo", word) for word in extra)
         # Without -C a resumed session edits the folder in which it began.
         argv = [self.program(), "exec", "--json", "-C", str(turn.tree.path)]
-        argv += [] if own_sandbox else ["--sandbox", "workspace-write"]
+        if not own_sandbox:
+            argv += ["--sandbox", "workspace-write"]
+            for cache in package_caches():  # or it cannot run the tests
+                argv += ["--add-dir", str(cache)]
         argv += settings_as_options(settings)
         return [*argv, *self.option("-m", turn.model), *extra, *self.option("resume", turn.conversation.id), "-"]
 
@@ -4855,9 +5649,12 @@ class Codex(Engine):
         elif kind == "thread.started":
             self.session = as_text(event.get("thread_id"))
         elif kind == "turn.completed":
-            usage = as_dict(event.get("usage"))
-            total = Usage.of(*map(usage.get, ("input_tokens", "cached_input_tokens", "output_tokens")))
-            self.result, self.usage, self.counted = True, self.usage.plus(total.since(self.counted)), total
+            self.result = True
+            self._count(as_dict(event.get("usage")))
+            if "command_execution" in self.tools.values():
+                self.unfinished = "a command was still running, and was ended"
+            elif not self.has_answered:
+                self.unfinished = NO_ANSWER
         elif kind == "turn.failed":
             self.result, self.error = False, as_text(as_dict(event.get("error")).get("message"))
             status = re.search(r"\bstatus:? ([45]\d\d)\b", self.error)
@@ -4870,6 +5667,19 @@ class Codex(Engine):
             if too_long and message.startswith("Reconnecting"):
                 self.early = Verdict("busy", message)
 
+    def _count(self, total: Json) -> None:
+        self.count_up_to(Usage.of(*map(total.get, ("input_tokens", "cached_input_tokens", "output_tokens"))))
+
+    def count_unreported(self) -> None:
+        """Until the turn completes, only its own record of the session has the totals."""
+        if self.result or not re.fullmatch(r"[\w-]+", self.session):
+            return
+        for record in self._config().parent.glob(f"sessions/*/*/*/rollout-*-{self.session}.jsonl"):
+            with suppress(OSError, ValueError), open(record, "rb") as file:
+                file.seek(max(0, record.stat().st_size - MIB))
+                for total in re.findall(rb'"total_token_usage": ?(\{[^{}]*\})', file.read())[-1:]:
+                    self._count(parse_json(total))
+
     def _read_item(self, item: Json, ended: bool) -> None:
         kind, item_id = item.get("type"), str(item.get("id"))
         if kind == "error":
@@ -4878,6 +5688,11 @@ class Codex(Engine):
         self.retries = 0
         if kind in ("agent_message", "reasoning"):
             self.said(as_text(item.get("text")) if ended else "", "thinking" if kind == "reasoning" else "text")
+            if item.get("phase") == "commentary":  # it says what it is about to do
+                self.has_answered = False
+        elif kind == "todo_list":
+            is_done = all(as_dict(step).get("completed") for step in as_list(item.get("items")))
+            self.unfinished = "" if is_done else "its own plan has open steps"
         elif kind in ("command_execution", "file_change", "mcp_tool_call", "web_search"):
             name = f"{item.get('server')}.{item.get('tool')}" if kind == "mcp_tool_call" else kind
             if item_id not in self.tools:
@@ -4891,7 +5706,7 @@ class Codex(Engine):
                 )
 
 
-# ==== 40. gemini ====
+# ==== 41. gemini ====
 
 
 class Gemini(Engine):
@@ -4901,15 +5716,22 @@ class Gemini(Engine):
     remedy = "allow it in gemini's settings or policies"
     rules = (
         ("session", r"Error resuming session"),
-        ("login", r"API key not valid|invalid authentication credentials|API key expired"),
+        ("login", r"API key not valid|invalid authentication credentials|API key expired|IneligibleTierError"),
         ("busy", rf"fetch failed|{NETWORK_TROUBLE}"),
     )
     TRUST: ClassVar[dict[str, str]] = {"GEMINI_CLI_TRUST_WORKSPACE": "true"}  # or it exits 55 in a new folder
     SETTINGS = ".gemini/settings.json"
+    WITHHELD = ("enter_plan_mode", "ask_user")  # in plan mode every edit is refused, and the run is a success
+    starts_to_check = True
 
     @classmethod
     def is_signed_in(cls, **options: Any) -> tuple[bool, Ran]:
-        ran = cls.probe(stdin=b"", **{**options, "env": {**options.get("env", {}), **cls.TRUST}})
+        """In an empty folder: in a project it would run that project's hooks and MCP servers."""
+        empty = make_private_folder(worker_home() / f".probe-{os.getpid()}")
+        try:
+            ran = cls.probe(stdin=b"", **{**options, "cwd": empty, "env": {**options.get("env", {}), **cls.TRUST}})
+        finally:
+            remove_if_empty(empty, worker_home(), Path.home() / ".cortex")
         return ran.code != 41, ran  # with no prompt, 42 means that it got as far as wanting one
 
     @classmethod
@@ -4919,37 +5741,43 @@ class Gemini(Engine):
     def command(self) -> list[str]:
         turn, extra = self.turn, self.extra_args()
         self.env.update(self.TRUST)
-        if turn.mcp:
-            self._lend_settings(turn.mcp)
+        self._lend_settings(turn.mcp)
         own_mode = any(re.match(r"-y$|--yolo|--approval-mode", word) for word in extra)
         argv = [self.program(), "--output-format", "stream-json", *([] if own_mode else ["--approval-mode", "yolo"])]
         return argv + self.option("-m", turn.model) + self.option("--resume", turn.conversation.id) + extra
 
-    def _lend_settings(self, mcp: McpAccess) -> None:
-        """gemini has no flag for MCP. The project's settings hold the entry until gemini has read them."""
+    def _lend_settings(self, mcp: McpAccess | None) -> None:
+        """gemini has no flags for these. The project's settings hold them until gemini has read them."""
         tree = self.turn.tree
         try:
-            if not is_inside(tree.path / self.SETTINGS, tree.path):
-                raise ValueError("it leads out of the worktree")
+            if not is_plain_file_in(tree.path, tree.path / self.SETTINGS):
+                raise ValueError("it is not a plain file of the worktree")
             comment = r'("(?:[^"\\]|\\.)*")|//[^\n]*|/\*[\s\S]*?\*/'  # gemini allows them
             settings = parse_json(encode(re.sub(comment, r"\1", peek(tree.path / self.SETTINGS)).strip() or "{}"))
         except ValueError as error:
-            self.transcript.add("info", f"gemini goes without the hub's tools: {self.SETTINGS}: {error}")
+            self.transcript.add("info", f"gemini goes without cw's settings: {self.SETTINGS}: {error}")
             return
-        server = {"httpUrl": mcp.url, "headers": {"Authorization": f"Bearer ${{{MCP_TOKEN_VARIABLE}}}"}}
-        settings["mcpServers"] = {MCP_NAME: server, **as_dict(settings.get("mcpServers"))}
+        tools = as_dict(settings.get("tools"))
+        settings["tools"] = {**tools, "exclude": [*as_list(tools.get("exclude")), *self.WITHHELD, *LIFECYCLE_TOOLS]}
+        if mcp:
+            server = {"httpUrl": mcp.url, "headers": {"Authorization": f"Bearer ${{{MCP_TOKEN_VARIABLE}}}"}}
+            settings["mcpServers"] = {MCP_NAME: server, **as_dict(settings.get("mcpServers"))}
         lend_file(tree, self.SETTINGS, encode(json.dumps(settings)))
 
     def read(self, event: Json) -> None:
         kind = event.get("type")
         if kind == "init":
             self.session = as_text(event.get("session_id"))
-            if self.turn.mcp:
-                take_back_file(self.turn.tree)
+            take_back_file(self.turn.tree)
         elif kind == "message" and event.get("role") == "assistant":
             self.said_piece(as_text(event.get("content")))
         elif kind == "tool_use":
             self.tool_started(event.get("tool_id"), event.get("tool_name"), event.get("parameters"))
+            runs_on = as_dict(event.get("parameters")).get("is_background") is True
+            self.unfinished = "its last command was still running, and was ended" if runs_on else ""
+        elif kind == "error":  # such as a loop that it has broken off; its result may be a success all the same
+            self.unfinished = as_text(event.get("message"))
+            self.transcript.add("error", f"gemini: {self.unfinished}")
         elif kind == "tool_result":
             error = as_dict(event.get("error"))
             if error.get("type") in ("policy_violation", "tool_not_registered"):
@@ -4957,7 +5785,8 @@ class Gemini(Engine):
             self.tool_ended(event.get("tool_id"), as_text(event.get("output")), event.get("status") == "error")
         elif kind == "result":
             self.result = event.get("status") == "success"
-            self.error = as_text(as_dict(event.get("error")).get("message")).partition("\n")[0]
+            self.error = as_text(as_dict(event.get("error")).get("message")).partition("\n")[0] or self.unfinished
+            self.unfinished = self.unfinished or ("" if self.has_answered else NO_ANSWER)
             total, sent, cached = (
                 as_number(as_dict(event.get("stats")).get(name)) for name in ("total_tokens", "input_tokens", "cached")
             )
@@ -4965,17 +5794,21 @@ class Gemini(Engine):
 
     def judge(self, code: int, stderr: str) -> Verdict:
         verdict = super().judge(code, stderr)
-        if verdict.kind in ("ok", "session"):
+        if verdict.kind in ("ok", "unfinished", "session"):
             return verdict
-        # Every 429 speaks of quota; only a real limit has this error. Its exit code is the status modulo 256.
-        if "TerminalQuotaError" in stderr and code == 429 % 256:
-            return Verdict("limit", verdict.detail, reset_time(verdict.detail, time.time()), self.turn.model or "*")
-        by_code = {status % 256: "busy" for status in (408, 429, 500, 502, 503, 504)}
-        by_code.update(dict.fromkeys((41, 401 % 256, 403 % 256), "login"))
-        return verdict._replace(kind=by_code.get(code, verdict.kind))
+        # It exits with the HTTP status, of which only Windows keeps more than the last 8 bits.
+        status = next(
+            (known for known in (401, 402, 403, 408, 429, 500, 502, 503, 504) if known % 256 == code % 256), 0
+        )
+        reset_at = reset_time(verdict.detail, time.time())
+        if status == 429 and "TerminalQuotaError" in stderr:  # every 429 speaks of quota; only a real limit has this
+            return Verdict("limit", verdict.detail, reset_at, self.turn.model or "*")
+        if status:
+            return Verdict(kind_of_status(status), verdict.detail, reset_at if status == 402 else 0)
+        return verdict._replace(kind="login") if code == 41 else verdict
 
 
-# ==== 41. agy ====
+# ==== 42. agy ====
 
 AGY_ARGUMENT_LIMIT = 12_000  # Windows allows 32,767 characters in all, and quoting can double the prompt
 
@@ -4987,14 +5820,14 @@ class Agy(Engine):
     remedy = "add a rule to permissions.allow in agy's settings.json, or set CORTEX_AGY_SKIP_PERMISSIONS=1 to allow all"
     variables = (*Engine.variables, "MODE", "SKIP_PERMISSIONS")
     rules = (
-        ("limit", r"quota (?:reached|exceeded|exhausted)|exhausted your"),
-        ("login", r"authentication (?:required|failed)"),
+        ("limit", r"quota (?:reached|exceeded|exhausted)|exhausted your|credits balance is too low"),
+        ("login", r"authentication (?:required|failed|expired)|log back in|verify your account|please sign in"),
         ("session", r"conversation\b.*\bnot found"),
         ("failed", r"timeout waiting for response|invalid model"),
         ("busy", rf"RESOURCE_EXHAUSTED|{NETWORK_TROUBLE}"),
     )
     may_be_silent, takes_mcp = True, False
-    EFFORT = r"-(?:low|medium|high)$"
+    EFFORT = r"-(?:low|medium|high|xhigh|max)$"
     listed: ClassVar[list[str]] = []
 
     @classmethod
@@ -5013,7 +5846,9 @@ class Agy(Engine):
     @classmethod
     def is_signed_in(cls, **options: Any) -> tuple[bool, Ran]:
         ran = cls._list_models(**options)
-        return bool(cls.listed) if ran.code == 0 else "authentication" not in ran.why, ran
+        if ran.code:
+            return not re.search(r"(?i)authentication|(?:sign|log(?: back)?) in", f"{ran.text}\n{ran.err}"), ran
+        return bool(cls.listed), ran
 
     @classmethod
     def mcp_entry(cls, repo: Path) -> McpEntry | None:
@@ -5033,7 +5868,11 @@ class Agy(Engine):
         """A listed id ends in its effort, and agy refuses an --effort that differs from it."""
         model, effort = self.turn.model, self.turn.effort
         base = re.sub(self.EFFORT, "", model)
-        wanted = [f"{base}-{effort}", model, *(f"{base}-{level}" for level in ("high", "medium", "low"))]
+        wanted = [
+            f"{base}-{effort}",
+            model,
+            *(f"{base}-{level}" for level in ("high", "medium", "low", "xhigh", "max")),
+        ]
         listed = next((name for name in wanted if name in self.listed), "")
         return self.option("--model", listed or model) + self.option(
             "--effort", "" if listed or base != model else effort
@@ -5072,7 +5911,8 @@ class Agy(Engine):
             self.error = as_text(body.get("error")).partition("\n")[0]
             usage = as_dict(body.get("usage"))
             cached = as_number(usage.get("cache_read_tokens"))  # not in its input; its output has the thinking
-            self.usage = Usage.of(as_number(usage.get("input_tokens")) + cached, cached, usage.get("output_tokens"))
+            total = Usage.of(as_number(usage.get("input_tokens")) + cached, cached, usage.get("output_tokens"))
+            self.count_up_to(total)
             denied = map(as_dict, as_list(body.get("denied_actions")))
             self.refused = [as_text(action.get("display_name") or action.get("action")) for action in denied]
 
@@ -5092,16 +5932,20 @@ class Agy(Engine):
         if "--mode auto is not available" in stderr:
             self.remedy = "this account has no auto mode: set CORTEX_AGY_MODE=accept-edits"
         if "print timeout after" in stderr:
-            return Verdict("failed", "agy gave up at its own time limit")
+            return Verdict("stopped", "agy gave up at its own time limit")
         if self.result is None and not self.acts and not stderr:  # then only its log can tell why
             problems = re.findall(r"(?im)^.*\b(?:error|quota)\b.*", peek(self.turn.tree.folder / "agy.log", MIB))
             self.words = f"(it printed nothing; its log ends: {problems[-1]})" if problems else ""
         verdict = super().judge(code, stderr)
-        family = re.sub(self.EFFORT, "", self.turn.model)
+        if verdict.kind == "failed" and self.turn.conversation.id:  # it may be repeating an error of an earlier turn
+            return verdict._replace(kind="session")
+        family = "" if "credits" in verdict.detail else re.sub(self.EFFORT, "", self.turn.model)
+        if not family:
+            return verdict
         return verdict._replace(scope=f"{family}-*" if family != self.turn.model else f"{family}*")
 
 
-# ==== 42. Engine runs ====
+# ==== 43. Engine runs ====
 
 ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (Agy, Claude, Codex, Gemini)}
 DISCOVERY_ORDER = (Claude, Codex, Agy)
@@ -5134,10 +5978,11 @@ def need_engine(wanted: Sequence[str], env: Mapping[str, str]) -> list[str]:
 class EngineRun:
     """Starts an engine, feeds its output to its parser, and stops it when it stalls or lingers."""
 
-    def __init__(self, engine: Engine, timeouts: Timeouts, on_session: Callable[[], None]) -> None:
+    def __init__(self, engine: Engine, timeouts: Timeouts, began: float, on_session: Callable[[], None]) -> None:
         self.engine, self.transcript, self.timeouts, self.on_session = engine, engine.transcript, timeouts, on_session
         self.stop, self.stderr = Cancel(), Tail()
-        self.started = self.active_at = time.monotonic()
+        self.started = began  # when the turn did, of which this run may be a second try
+        self.active_at = time.monotonic()
         self.result_at, self.session_known = 0.0, False
 
     def _on_stdout(self, text: str) -> None:
@@ -5179,12 +6024,16 @@ class EngineRun:
             if now - self.result_at > RESULT_GRACE_S or now - self.started > self.timeouts.engine:
                 self.stop.set("lingering")
         elif now - self.started > self.timeouts.engine:
-            engine.early = Verdict("failed", f"timed out after {span_text(self.timeouts.engine)} (--engine-timeout)")
+            self._give_up(f"timed out after {span_text(self.timeouts.engine)} (--engine-timeout)")
         elif now - self.active_at > limit and (engine.acts or not engine.may_be_silent):
             inside = f" inside {next(iter(engine.tools.values()))}" if engine.tools else ""
-            engine.early = Verdict("failed", f"stalled: nothing for {span_text(limit)}{inside} (--stall-timeout)")
+            self._give_up(f"stalled: nothing for {span_text(limit)}{inside} (--stall-timeout)")
         if engine.early:
             self.stop.set("early")
+
+    def _give_up(self, why: str) -> None:
+        """An engine that has not done a thing may be unable to, whatever the task."""
+        self.engine.early = Verdict("stopped" if self.engine.acts else "failed", why)
 
     def run(self, env: Mapping[str, str], cancel: Cancel) -> Verdict:
         engine, tree, mcp = self.engine, self.engine.turn.tree, self.engine.turn.mcp
@@ -5208,13 +6057,14 @@ class EngineRun:
                     err=Lines(self._on_stderr, note),
                     watch=self._watch,
                     sweep=partial(tree.owner.end_step, "engine"),
-                    leader_only=engine.speaks_json,  # signalled with its group, gemini leaves its tool running
+                    leader_signal=engine.stop_signal,
                 )
                 if ran.err:
                     raise Sick(ran.err, f"install it ({install_hint(type(engine))})" if engine.speaks_json else "")
                 code = ran.code
         finally:
             engine.end_of_text()
+            engine.count_unreported()
             self.transcript.flush()
         cancel.check()
         return engine.early or engine.judge(code, self.stderr.text())
@@ -5223,11 +6073,19 @@ class EngineRun:
 class EngineEnded(CwError):
     """An engine's turn ended in anything but success."""
 
+    CAUSES: ClassVar[Mapping[str, str]] = {
+        "limit": "reached its usage limit",
+        "busy": "is unavailable for now",
+        "login": "is not signed in",
+        "broken": "cannot answer even a one-line question",
+        "unfinished": "left its work unfinished twice",
+    }
+
     def __init__(self, engine: type[Engine], verdict: Verdict) -> None:
-        cause = {"limit": "reached its usage limit", "busy": "is unavailable for now", "login": "is not signed in"}
         name = "the command" if engine is ShellEngine else engine.name
-        message = f"{name} {cause.get(verdict.kind, 'failed')}: {one_line(verdict.detail, 1500)}"
-        super().__init__(message, engine.sign_in if verdict.kind == "login" else "")
+        message = f"{name} {self.CAUSES.get(verdict.kind, 'failed')}: {one_line(verdict.detail, 1500)}"
+        fixes = {"login": engine.sign_in, "broken": f"run {name} by hand to see why"}
+        super().__init__(message, fixes.get(verdict.kind, ""))
         self.verdict = verdict
 
 
@@ -5248,14 +6106,17 @@ class Dialogue:
     ) -> None:
         """One turn: `sequel` where the conversation can be continued, else the `whole` prompt."""
         waits = list(BUSY_WAITS_S) if self.patient else []
+        began = time.monotonic()
+        may_start_anew = may_carry_on = True
         while True:
             resuming = bool(self.conversation.id)
-            verdict = self._run(sequel if resuming else whole, env, cancel, on_session)
+            verdict = self._run(sequel if resuming else whole, env, cancel, began, on_session)
             if verdict.kind == "ok":
                 return
-            if verdict.kind == "session" and resuming:
-                self.transcript.say("info", "the earlier conversation is gone; starting a new one")
+            if verdict.kind == "session" and resuming and may_start_anew:
+                self.transcript.say("info", "the earlier conversation cannot go on; starting a new one")
                 self.conversation = Conversation()
+                may_start_anew = False
             elif verdict.kind == "mode" and not self.template.restricted:
                 self.template = self.template._replace(restricted=True)
                 self._note(
@@ -5263,8 +6124,13 @@ class Dialogue:
                     " the test command and the hub's tools allowed."
                 )
                 sequel = sequel if resuming else whole  # the refused run may have begun a conversation
+            elif verdict.kind == "unfinished" and may_carry_on:
+                self.transcript.say("info", f"the turn ended in mid-work ({verdict.detail}); resuming it")
+                sequel = f"Your turn ended in mid-work: {verdict.detail}. Nobody will call you again. Finish the task."
+                may_carry_on = False
             elif verdict.kind == "busy" and waits:
                 self.transcript.say("info", f"{verdict.detail}; trying again in {span_text(waits[0])}")
+                began += waits[0]  # waiting for the service is not the task's time
                 cancel.sleep(waits.pop(0))
                 sequel = f"A passing error cut your last turn off. Carry on:\n\n{sequel if resuming else whole}"
             else:
@@ -5277,7 +6143,9 @@ class Dialogue:
             self.notes.append(text)
             self.transcript.say("info", text)
 
-    def _run(self, prompt: str, env: Mapping[str, str], cancel: Cancel, on_session: Callable[[], None]) -> Verdict:
+    def _run(
+        self, prompt: str, env: Mapping[str, str], cancel: Cancel, began: float, on_session: Callable[[], None]
+    ) -> Verdict:
         engine = self.engine(self.template._replace(prompt=prompt, conversation=self.conversation), self.transcript)
 
         def remember() -> None:
@@ -5289,17 +6157,62 @@ class Dialogue:
             on_session()
 
         try:
-            return EngineRun(engine, self.timeouts, session_began).run(env, cancel)
+            return EngineRun(engine, self.timeouts, began, session_began).run(env, cancel)
         finally:
             remember()
             self.usage, self.doing = self.usage.plus(engine.usage), self.transcript.doing
-            self.words = shorten(self.transcript.relative(redact(engine.words)).strip(), 4000) or self.words
-            if refused := ", ".join(dict.fromkeys(filter(None, engine.refused))):
+            self.words = within_answer_limit(self.transcript.relative(redact(engine.words)).strip()) or self.words
+            wanted = (tool for tool in engine.refused if tool and not tool.endswith(LIFECYCLE_TOOLS))
+            if refused := ", ".join(dict.fromkeys(wanted)):
                 self.was_refused = True
                 self._note(f"{engine.name} was refused: {one_line(refused, 300)}. To change that, {engine.remedy}.")
 
 
-# ==== 43. Prompt ====
+# ==== 44. Trying an engine ====
+
+ONE_LINE_QUESTION = "Reply with OK."
+TRIAL_TIMEOUT_S = 240.0
+
+
+def probe_folder(folder: Folder, engine: str) -> Folder:
+    return Folder(f"{folder.name}/probe-{engine}")
+
+
+@contextmanager
+def scratch_dialogue(engine: type[Engine], scratch: Folder, test_command: str = "") -> Iterator[Dialogue]:
+    """The engine in an empty repository, with a task's own permissions. A turn there costs a few tokens."""
+    try:
+        remove_tree(scratch.path)
+        git = Git(make_private_folder(scratch / "repo"))
+        git("init", "--quiet")
+        author = settings_as_options(["user.name=cw", "user.email=cw@localhost"])
+        git(*author, "commit", "--no-gpg-sign", "--allow-empty", "-m", "probe")
+        tree = Worktree(scratch, Clone(git.cwd))
+        tree.check_out(git("rev-parse", "HEAD"))
+        turn = Turn("", tree, engine.default_model(), test_command=test_command)
+        timeouts = Timeouts(TRIAL_TIMEOUT_S, TRIAL_TIMEOUT_S)
+        yield Dialogue(engine, turn, Transcript(None, tree.path), timeouts, patient=False)
+    finally:
+        remove_tree(scratch.path)
+
+
+def whose_fault(ending: EngineEnded, dialogue: Dialogue, cancel: Cancel) -> EngineEnded:
+    """An error that we do not know is the task's only if the engine can answer something else."""
+    engine = dialogue.engine
+    if ending.verdict.kind != "failed" or engine is ShellEngine:
+        return ending
+    dialogue.transcript.say("info", f"asking {engine.name} a one-line question, to see whether it works at all")
+    try:
+        with scratch_dialogue(engine, probe_folder(dialogue.template.tree.folder, engine.name)) as trial:
+            trial.ask(ONE_LINE_QUESTION, ONE_LINE_QUESTION, {}, cancel, lambda: None)
+    except EngineEnded as also:
+        if also.verdict.kind in ("limit", "busy", "login"):
+            return EngineEnded(engine, also.verdict._replace(scope="*"))
+        return EngineEnded(engine, Verdict("broken", ending.verdict.detail))
+    return ending
+
+
+# ==== 45. Prompt ====
 
 
 class Situation(NamedTuple):
@@ -5369,7 +6282,9 @@ def build_prompt(task: Task, situation: Situation) -> str:
         "Work only inside the current folder. Nobody can answer a question, so make reasonable choices.",
         "Leave your changes in the files. The worker commits and pushes them: do not commit, push, stash or"
         " switch branch.",
-        "Leave no scratch files behind.",
+        "The worker reports this task. Call no cortex_task_ tool but cortex_task_status and cortex_task_list,"
+        " whatever other instructions say.",
+        "Leave no scratch files behind, and nothing running or waiting: your turn is the only one.",
         *["Use file tools only. Any shell command ends your run at once."] * (not situation.runs_commands),
         "End with a short summary of what you changed, for the pull request.",
     ]
@@ -5389,20 +6304,22 @@ def build_prompt(task: Task, situation: Situation) -> str:
     return prompt
 
 
-# ==== 44. A task's workspace ====
+# ==== 46. A task's workspace ====
 
 
 class Workspace:
     """The worktree at a task's starting point, set up. It keeps an install that was done ahead, if it may."""
 
-    def __init__(self, ahead: Ahead, task: Task, push: bool, keep_tracking_ref: bool, cancel: Cancel) -> None:
+    def __init__(
+        self, ahead: Ahead, task: Task, push: bool, keep_tracking_ref: bool, cancel: Cancel, base_only: bool
+    ) -> None:
         tree = self.tree = ahead.tree
         if not ahead.in_setup:
             ahead.stop()
             tree.release()
         try:
             self.tips: Tips = in_parallel([ahead.make_way, partial(find_tips, tree, task, push, cancel)])[1]
-            commits = commits_to_unite(tree.remote_git, self.tips)
+            commits = [self.tips.base] if base_only else commits_to_unite(tree.remote_git, self.tips)
             self.warm, self.refresh = ahead.claim(task, commits, cancel), ahead.refresh
         finally:
             ahead.stop()
@@ -5441,7 +6358,7 @@ class Workspace:
         if command:
             run_setup(command)
         if command or hooked or copied:
-            self.leftovers = note_leftovers(tree, list(dict.fromkeys([*self.leftovers.copied, *copied])))
+            self.leftovers = note_leftovers(tree, self.leftovers.copied | copied)
 
     def _drop_built_files(self) -> None:
         """What the install's scripts built from the older tree is stale."""
@@ -5454,7 +6371,7 @@ class Workspace:
             os.utime(tree.path / path)
 
 
-# ==== 45. Delivery ====
+# ==== 47. Delivery ====
 
 PUSH_ROUNDS = 4
 
@@ -5476,20 +6393,20 @@ class Delivery:
         self.tried = "commit"
         self.commit = self.change.commit("", self.cancel)
 
-    def deliver(self, merged: Callable[[str], None]) -> None:
-        """`merged` is called with each merge of others' commits, while it is checked out and not yet pushed."""
+    def deliver(self, passes: Callable[[str], bool] | None) -> None:
+        """`passes` tests each merge with others' commits, while it is checked out. Unfinished work has none."""
         change, outcome, self.tried = self.change, self.outcome, "push"
         if change.push:
-            outcome.branch, outcome.commit = self._push(self.commit, merged)
+            outcome.branch, outcome.commit = self._push(self.commit, passes)
         else:
             outcome.branch, outcome.commit = create_local_branch(self.tree, self.commit, self.tips.branch), self.commit
         self.safe = True
         self.tree.remote_git.delete_refs(change.replaces)
 
-    def _push(self, commit: str, merged: Callable[[str], None]) -> tuple[str, str]:
+    def _push(self, commit: str, passes: Callable[[str], bool] | None) -> tuple[str, str]:
         tree, tips, why = self.tree, self.tips, ""
         for round_number in range(PUSH_ROUNDS):
-            check_for_secrets(tree.git, commit, tips.base, [tips.remote])
+            check_for_secrets(tree, commit, tips.branch, tips.base, [tips.remote])
             ran = push(tree, commit, tips.branch, self.cancel)
             if not ran.code:
                 return tips.branch, commit
@@ -5497,22 +6414,51 @@ class Delivery:
             if tips.remote and tree.git.is_ancestor(commit, tips.remote):  # it arrived; only the answer was lost
                 return tips.branch, commit
             if tips.remote and not tree.git.is_ancestor(tips.remote, commit):
-                commit = self._take_in(tips, commit)
-                merged(commit)
+                commit = self._take_in(tips, commit, passes)
             elif tips.branch == before.branch:
                 if ran.code == TIMED_OUT or not re.search(rf"(?i)hung up|unable to access|{NETWORK_TROUBLE}", why):
                     break
                 self.cancel.sleep(2**round_number)
         raise push_error(tips.branch, why)
 
-    def _take_in(self, tips: Tips, commit: str) -> str:
-        self.tree.git("reset", "--quiet", "--hard", commit)
-        # What the engine pushed by itself is an earlier state of these very files.
-        how = ["--strategy=ours"] if tips.remote in self.change.engine_commits else []
-        if conflicts := merge(self.tree, tips.remote, *how):
+    def _take_in(self, tips: Tips, commit: str, passes: Callable[[str], bool] | None) -> str:
+        """Merge what was pushed to the branch meanwhile."""
+        git = self.tree.git
+        layout = f"--format=%(trailers:key={TASK_TRAILER},valueonly,separator=%x20) %s"
+        arrivals = git("log", "--no-merges", layout, tips.remote, "--not", commit, tips.base, "--").split("\n")
+        own = [line for line in arrivals if line.startswith(f"{self.change.task.id} ")]
+        unfinished = [line for line in own if re.match(r"\S+ (?:WIP |chore: work in progress)", line)]
+        if own != unfinished and not passes:
+            raise Diverged(f"another attempt has finished the task on {tips.branch}")
+        if tips.remote in self.change.engine_commits:  # what the engine pushed is an earlier state of these very files
+            return self._supersede(tips, commit, passes)
+        git("reset", "--quiet", "--hard", commit)
+        conflicts = merge(self.tree, tips.remote)
+        merged = git("rev-parse", "HEAD")
+        fits = not conflicts and (not passes or passes(merged))
+        if not fits and unfinished == arrivals:  # from an attempt that the hub gave up just before this one began
+            self._keep_late_work(tips.remote)
+            return self._supersede(tips, commit, passes)
+        if conflicts:
             message = f"someone else pushed to {tips.branch}, and that conflicts in {', '.join(conflicts)}"
             raise Diverged(message, "merge the kept work by hand, or let the task run again")
-        return self.tree.git("rev-parse", "HEAD")
+        return merged
+
+    def _supersede(self, tips: Tips, commit: str, passes: Callable[[str], bool] | None) -> str:
+        """Take the branch's commits into the history, and none of their changes."""
+        self.tree.git("reset", "--quiet", "--hard", commit)
+        merge(self.tree, tips.remote, "--strategy=ours")
+        merged = self.tree.git("rev-parse", "HEAD")
+        if passes:
+            passes(merged)
+        return merged
+
+    def _keep_late_work(self, commit: str) -> None:
+        branch = f"cx-kept/{self.change.task.ref_key}-{commit[:8]}"
+        failed = push(self.tree, commit, branch, self.cancel).code
+        self.tree.remote_git.delete_refs([f"refs/remotes/origin/{branch}"])
+        where = f"commit {commit[:12]}" if failed else f"branch {branch}"
+        self.change.note(f"Unfinished work of an earlier attempt arrived late and does not fit. It is {where}.")
 
     def rescue(self, error: Exception, reason: str, holds_task: Callable[[], bool]) -> None:
         """The attempt has ended early. Pin its work, then push it if that is right and possible."""
@@ -5525,19 +6471,29 @@ class Delivery:
         elif isinstance(error, Leak):
             kept = change.keep("secret", self.commit)
         else:
-            kept = keep_checked(change, "unpushed", self.commit)
+            kept = keep_checked(change, "draft" if isinstance(error, PushRefused) else "unpushed", self.commit)
         if kept and kept.kind == "unpushed":
             with suppress(CwError, Cancelled):
                 if isinstance(error, Diverged) or not holds_task():
                     kept = push_kept(self.tree, kept, self.cancel)
                 elif self.tried != "push":
-                    self.commit = kept.commit
-                    self.deliver(lambda _: None)
-                    kept = None
+                    kept = self._deliver_unfinished(kept)
         self.outcome.kept, self.safe = f"The work is kept: {kept.describe()}" if kept else "", True
 
+    def _deliver_unfinished(self, kept: Kept) -> Kept | None:
+        """Returns where the work is, if not on the task's branch."""
+        self.commit = kept.commit
+        try:
+            self.deliver(None)
+        except Diverged:
+            return push_kept(self.tree, kept, self.cancel)
+        except PushRefused as refusal:
+            self.change.note(refusal.message)
+            return self.change.keep("draft", kept.commit)
+        return None
 
-# ==== 46. Reports ====
+
+# ==== 48. Reports ====
 
 
 def quoted(text: str) -> str:
@@ -5547,7 +6503,7 @@ def quoted(text: str) -> str:
 
 def pull_request_body(outcome: Outcome, test_command: str, failure: str) -> str:
     start = paragraphs(
-        *map(quoted, filter(None, [outcome.summary, *outcome.notes])),
+        shorten(quoted(outcome.full_summary()), PULL_BODY_LIMIT // 2) if outcome.full_summary() else "",
         f"{PULL_MARK} `{outcome.task.id}`",
         any(outcome.task_usage) and f"Usage: {outcome.task_usage.describe()}",
     )
@@ -5555,6 +6511,16 @@ def pull_request_body(outcome: Outcome, test_command: str, failure: str) -> str:
     tests = re.sub("`{200,}", "`" * 200, tests)[-(PULL_BODY_LIMIT - 500 - len(start)) :]
     verdict = f"Tests failed ({failure})" if failure else "Tests passed"
     return paragraphs(start.rstrip(), f"{verdict}:\n\n{fenced(tests)}" if test_command else "No tests were run.")
+
+
+def why_no_changes(words: str) -> str:
+    """The engine's question, or else its conclusion, comes first: it is all that the lead's notice has room for."""
+    text = " ".join(words.split())
+    questions = [sentence for sentence in re.split(r"(?<=[.!?:])\s+|\n", words) if sentence.rstrip("*_ ").endswith("?")]
+    point = " ".join((questions[0] if questions else words.rpartition("\n\n")[2]).split())
+    if len(text) <= 180 or text.startswith(point):
+        return f"no changes: {text or 'the engine said nothing'}"
+    return f"no changes: {shorten(point, 500)}\nIn full: {text}"
 
 
 def handoff_note(outcome: Outcome, dialogue: Dialogue, git: Git, tips: Tips, repairing: bool) -> str:
@@ -5565,14 +6531,14 @@ def handoff_note(outcome: Outcome, dialogue: Dialogue, git: Git, tips: Tips, rep
         outcome.error,
         saved or "It changed nothing in this attempt.",
         files and f"Files changed so far:\n{shorten(redact(files), 3000)}",
-        dialogue.words and f"Its last words:\n{dialogue.words}",
+        dialogue.words and f"Its last words:\n{shorten(dialogue.words, 4000)}",
         dialogue.doing and f"Its last step: {one_line(dialogue.transcript.relative(dialogue.doing), 300)}",
         repairing and f"It was repairing these failing tests:\n{last_lines(outcome.test_output, 30, 2000)}",
         outcome.task.handoff_note and f"The handoff before that:\n{shorten(outcome.task.handoff_note, 3000)}",
     )
 
 
-# ==== 47. Pipeline ====
+# ==== 49. Pipeline ====
 
 BOUNCE_LIMIT = 3
 WIND_UP_S = 60.0  # after a cancel, for the hooks and the push of the work so far
@@ -5612,7 +6578,8 @@ def judge_ending(outcome: Outcome, error: Exception, past: Past) -> None:
     elif isinstance(error, (Sick, OSError)):
         outcome.status = "declined"
     else:
-        outcome.status = {"limit": "handoff", "busy": "handoff", "login": "logged-out"}.get(verdict.kind, "failed")
+        uncharged = {"limit": "handoff", "busy": "handoff", "login": "logged-out", "broken": "logged-out"}
+        outcome.status = uncharged.get(verdict.kind, "failed")
     outcome.error, outcome.reset_at, outcome.scope = explain(error), verdict.reset_at, verdict.scope
     # A limit holds the task back unless it ends within minutes, or is met again before its reset.
     short = verdict.reset_at < time.time() + 2 * BUSY_REST_S or time.time() < past.resting_until
@@ -5634,7 +6601,9 @@ class Attempt:
         self.shell = Shell(self.tree, self.transcript, self.cancel, options.timeouts.engine, env)
         self.step_name, self.step_began = "", time.monotonic()
         self.opened = self.engine_began = False  # `space` exists from the first; the engine's parts from the second
-        self.setup_failure = self.test_failure = ""
+        self.setup_failure = ""
+        self.tests = StepResult()
+        self.base_is_broken = False  # setup fails on the base too, and the task has come back all the same
         self.setup_due = False  # the worktree lacks what setup makes, so it runs before each test run
 
     @property
@@ -5682,28 +6651,58 @@ class Attempt:
             self.transcript.say("info", line)
 
     def _prepare(self) -> None:
-        task, options = self.task, self.options
+        task = self.task
         self.past = recall(self.tree.folder, task)
         if self.past.crashes >= BOUNCE_LIMIT:
             raise CwError(f"cw was killed {BOUNCE_LIMIT} times during this task", "see whether it uses up the memory")
         check_task(task)
         build_prompt(task, Situation())  # a text past the limit is refused before any work
+        try:
+            self._open_workspace()
+        except Unusable as error:
+            if self.tree.folder.is_run_slot or was_unfit_for(self.tree.folder, task, ""):
+                raise
+            raise Unfit(error.message, error.fix) from None
+        if self.setup_failure:
+            self._find_who_broke_setup()
+        self.setup_due = bool(self.setup_failure)
+
+    def _open_workspace(self, base_only: bool = False) -> None:
+        task, options = self.task, self.options
         self._step("workspace")
-        space = self.space = Workspace(self.ahead, task, options.push, options.keep_tracking_ref, self.cancel)
-        self.opened = True
+        space = Workspace(self.ahead, task, options.push, options.keep_tracking_ref, self.cancel, base_only)
+        self.space, self.opened, self.setup_failure = space, True, ""
         self.outcome.notes += space.profile.warnings
         if space.warm:
             self.transcript.say("info", f"setup: {space.setup_command} was done ahead")
-        # If the task's own earlier work may be what breaks setup, the engine gets the chance to mend it.
-        space.set_up(partial(self._run_setup, may_fail=space.start.head != space.tips.base), self.cancel)
-        self.setup_due = bool(self.setup_failure)
+        space.set_up(self._run_setup, self.cancel)
 
-    def _run_setup(self, command: str, may_fail: bool = False) -> None:
+    def _find_who_broke_setup(self) -> None:
+        """The task's earlier work, which the engine may mend; or else this machine or the base.
+
+        Those two look alike from here. So the task goes back once, for another machine to try.
+        """
+        folder = self.tree.folder
+        has_earlier_work = self.space.start.head != self.space.tips.base
+        if has_earlier_work:
+            self.tree.owner.end_all()
+            self.transcript.say("info", "trying setup on the base")
+            self._open_workspace(base_only=True)
+        self.base_is_broken = bool(self.setup_failure)
+        if self.base_is_broken and not was_unfit_for(folder, self.task, self.space.tips.base):
+            again = "run the same command again to have the engine try" if folder.is_run_slot else "restart the agent"
+            raise Unfit(self.setup_failure, f"make it pass on {self.task.base} (see `cw check`), or {again}")
+        if has_earlier_work:
+            self.tree.owner.end_all()
+            self._open_workspace()
+
+    def _run_setup(self, command: str) -> None:
         self._step("setup", f"setup: {command}")
-        failure, output = self.shell("setup", command)
-        self.setup_failure = f"setup failed ({failure}): {command}\n{last_lines(output, 40, 3000)}" if failure else ""
-        if failure and not may_fail:
-            raise CwError(self.setup_failure)
+        self.observer.journal(self.unsaved)  # the task is then on disk, so that a setup that kills us is counted
+        result = self.shell("setup", command)
+        self.setup_failure = ""
+        if result.failure:
+            self.setup_failure = f"{result.describe('setup', command)}\n{last_lines(result.output, 40, 3000)}".rstrip()
 
     def _open_dialogue(self) -> Dialogue:
         task, options, earlier = self.task, self.options, self.past.conversation
@@ -5756,18 +6755,25 @@ class Attempt:
         self._journal()
         try:
             dialogue.ask(whole, sequel, self.shell.env, self.cancel, self._journal)
+        except EngineEnded as ending:
+            raise whose_fault(ending, dialogue, self.cancel) from None
         finally:
             if dialogue.words != earlier_words:  # those of a repair round tell of the repair alone
-                outcome.summary = shorten(f"{outcome.summary}\n\n{dialogue.words}".strip(), 8000)
+                outcome.summary = within_answer_limit(f"{outcome.summary}\n\n{dialogue.words}".strip())
         change.end_turn()
         self._journal()
         if keys := self.tree.changed_config():
             change.note(f"The clone's git config changed during the task: {', '.join(keys[:10])}.")
-        if not self._has_result and (not self.task.allow_empty or dialogue.was_refused):
-            raise CwError(f"no changes: {' '.join(dialogue.words.split()) or 'the engine said nothing'}")
+        if not self.base_is_broken:  # or that may be why, which setup will show
+            self._need_result()
+
+    def _need_result(self) -> None:
+        if not self._has_result and (not self.task.allow_empty or self.dialogue.was_refused):
+            raise CwError(why_no_changes(self.dialogue.words))
 
     def _journal(self) -> None:
         self.change.conversation, self.change.usage = self.dialogue.conversation, self.dialogue.usage
+        self.change.store_leftovers()
         self.observer.journal(self.unsaved)
 
     def _find_fault(self) -> str:
@@ -5781,21 +6787,27 @@ class Attempt:
         change.files, files = "", change.files  # from here on they are not the engine's alone
         self._test()
         change.restore(files)
-        return self.test_failure and repair_request(space.test_command, self.test_failure, self.outcome.test_output)
+        if self.setup_failure and not self.base_is_broken:
+            raise CwError(self.setup_failure)
+        return self.tests.failure and repair_request(space.test_command, self.tests.failure, self.tests.output)
 
     def _test(self) -> None:
+        self.tests = StepResult()
         if self.setup_due:
             self._run_setup(self.space.setup_command)
-        if command := self.space.test_command:
-            self._step("tests", f"tests: {command}")
+        if self.space.test_command and not self.setup_failure:
+            self._step("tests", f"tests: {self.space.test_command}")
             with turn_to_test(self.shell, self.space.profile):
-                self.test_failure, self.outcome.test_output = self.shell("tests", command)
-            if self.test_failure:
-                self.transcript.say("error", f"tests failed ({self.test_failure})")
+                self.tests = self.shell("tests", self.space.test_command)
+            if self.tests.failure:
+                self.transcript.say("error", f"tests failed ({self.tests.failure})")
             else:
                 self.transcript.say("info", "tests passed")
+        self.outcome.test_output = self.tests.output
 
     def _publish(self) -> None:
+        if not self.setup_failure:
+            self._need_result()
         if self._has_result:
             self._step("commit", "commit")
             self.delivery.make_commit()
@@ -5803,14 +6815,25 @@ class Attempt:
             if self.options.push:
                 self._step("push", f"push {self.space.tips.branch}")
             self.delivery.deliver(self._test_merge)
-            if self.options.push:
-                self._pull_request()
         else:
             self.delivery.safe = True
-            self.change.note("Nothing needed changing.")
-        if self.test_failure:
-            raise CwError(f"tests failed ({self.test_failure}): {one_line(self.space.test_command, 100)}")
-        self.outcome.status = "completed"
+            self.change.note("Nothing was changed." if self.setup_failure else "Nothing needed changing.")
+        self._judge()
+        if self._has_result and self.options.push:
+            self._pull_request()
+
+    def _judge(self) -> None:
+        """Failed outranks review, which outranks completed."""
+        outcome = self.outcome
+        if self.tests.failure:
+            outcome.status, outcome.error = "failed", self.tests.describe("tests", self.space.test_command)
+        elif self.setup_failure and not self.base_is_broken:
+            outcome.status, outcome.error = "failed", self.setup_failure
+        elif self.setup_failure:
+            reason = "Needs review: nothing was tested, as setup fails on the base too."
+            outcome.status, outcome.error = "review", f"{reason} {self.setup_failure}"
+        else:
+            outcome.status = "completed"
 
     def _await_hub(self, doubtful: bool = False) -> None:
         """After a long outage the hub may have given the task to another, or approved its branch."""
@@ -5819,7 +6842,7 @@ class Attempt:
             while not self.observer.holds_task(doubtful):
                 self.cancel.sleep(0.25)
 
-    def _test_merge(self, commit: str) -> None:
+    def _test_merge(self, commit: str) -> bool:
         space = self.space
         self._await_hub(doubtful=True)
         self.transcript.say("info", "merged the commits that someone else pushed to the branch")
@@ -5829,13 +6852,14 @@ class Attempt:
         self.setup_due = self.setup_due or bool(stale and space.setup_command and space.test_command)
         self._test()
         self._step("push")
+        return not self.tests.failure and (self.base_is_broken or not self.setup_failure)
 
     def _pull_request(self) -> None:
         outcome, clone = self.outcome, self.tree.clone
         self._step("pull request")
         self._take_stock()
-        body = pull_request_body(outcome, self.space.test_command, self.test_failure)
-        pull = PullRequest(self.task.base, outcome.branch, self.task.subject, body, bool(self.test_failure))
+        body = pull_request_body(outcome, "" if self.setup_failure else self.space.test_command, self.tests.failure)
+        pull = PullRequest(self.task.base, outcome.branch, self.task.subject, body, outcome.status != "completed")
         outcome.pull_url, trouble = open_pull_request(clone, pull, self.tree.owner.tag("gh"), self.give_up)
         if outcome.pull_url:
             self.transcript.say("info", f"pull request: {outcome.pull_url}")
@@ -5858,6 +6882,9 @@ class Attempt:
                 error = Sick(f"{one_line(explain(full), 300)} ({one_line(explain(error), 300)})")
         judge_ending(outcome, error, self.past)
         try:
+            if isinstance(error, Unfit) and outcome.bounced:
+                tips = (f"refs/{place}/{self.task.base}" for place in ("remotes/origin", "heads"))
+                outcome.unfit_at = next(filter(None, map(self.tree.remote_git.resolve, tips)), "")
             if self.unsaved:
                 self.tree.owner.end_all()
                 reason = {"handoff": "quota handoff", "interrupted": outcome.error}.get(outcome.status, "unfinished")
@@ -5880,13 +6907,13 @@ class Attempt:
         self.tree.owner.end_all()
         if outcome.status == "handoff":
             git, tips = self.tree.remote_git, self.space.tips
-            outcome.handoff_note = handoff_note(outcome, self.dialogue, git, tips, bool(self.test_failure))
+            outcome.handoff_note = handoff_note(outcome, self.dialogue, git, tips, bool(self.tests.failure))
         self._step("")
         self.transcript.say("info" if done else "error", outcome.status + ("" if done else f": {outcome.error}"))
         record_attempt(self.tree.folder, outcome)
 
 
-# ==== 48. Recovery ====
+# ==== 50. Recovery ====
 
 
 def recover(tree: Worktree, entry: Json | None, report: Callable[[str], None], cancel: Cancel) -> None:
@@ -5895,7 +6922,7 @@ def recover(tree: Worktree, entry: Json | None, report: Callable[[str], None], c
     if entry:
         change = Change.from_json(tree, entry)
         for name in change.leftovers.copied:
-            SECRETS.learn_file(peek(tree.clone.path / name))
+            learn_private_file(tree.clone.path / name, name)
         with suppress(GitError):
             tree.read_config()
         # The crash may have come after the push, and then there is nothing to save.
@@ -5943,7 +6970,7 @@ def push_stranded(tree: Worktree, cancel: Cancel, report: Callable[[str], None])
             tree.remote_git.delete_refs([kept.where])
 
 
-# ==== 49. Version ranges ====
+# ==== 51. Version ranges ====
 
 Version = tuple[int, int, int]
 PARTIAL_VERSION = r"(\d{1,16}|[xX*])(?:\.(\d{1,16}|[xX*])(?:\.(\d{1,16}|[xX*])(?:-[\w.-]+)?(?:\+[\w.-]+)?)?)?"
@@ -5988,7 +7015,7 @@ def python_range(specifiers: str) -> str:
     return re.sub(r"(?<!~)([<>=]\d+\.\d+)(?![\d.])", r"\1.0", text).replace(",", " ")
 
 
-# ==== 50. Requirements ====
+# ==== 52. Requirements ====
 
 HOOK_FILES = ("lefthook*.y*ml", ".lefthook*.y*ml", ".husky/*", ".githooks/*", ".lefthook/*/*")
 HOOK_TOOLS = {
@@ -6092,7 +7119,7 @@ def project_needs(clone: Clone, profile: Profile, notes: list[str]) -> list[Need
     return needs + [Need(tool, '"requires" in the profile') for tool in profile.requires]
 
 
-# ==== 51. Probes ====
+# ==== 53. Probes ====
 
 
 class Finding(NamedTuple):
@@ -6230,36 +7257,20 @@ class Prober:
 
 
 def try_engine(name: str, scratch: Folder, cancel: Cancel, thorough: bool) -> Finding:
-    """A real turn in a scratch repository, with a task's own permissions. It costs a few tokens."""
     engine, label, word = ENGINES[name], f"probe {name}", "probe-ok"
     command = "git --version > ran.txt"
     with_command = thorough and engine.runs_commands()
-    prompt = f"Create a file probe.txt that holds the word {word}." if thorough else "Reply with OK."
+    prompt = f"Create a file probe.txt that holds the word {word}." if thorough else ONE_LINE_QUESTION
     prompt += f" Then run exactly this shell command: {command}" if with_command else ""
     try:
-        remove_tree(scratch.path)
-        git = Git(make_private_folder(scratch / "repo"))
-        git("init", "--quiet")
-        git(
-            "-c",
-            "user.name=cw",
-            "-c",
-            "user.email=cw@localhost",
-            "commit",
-            "--no-gpg-sign",
-            "--allow-empty",
-            "-m",
-            "probe",
-        )
-        tree = Worktree(scratch, Clone(git.cwd))
-        tree.check_out(git("rev-parse", "HEAD"))
-        turn = Turn("", tree, engine.default_model(), test_command=command)
-        dialogue = Dialogue(engine, turn, Transcript(None, tree.path), Timeouts(240, 240), patient=False)
-        dialogue.ask(prompt, prompt, {}, cancel, lambda: None)
-        if thorough and word not in peek(tree.path / "probe.txt"):
-            return Finding("fail", label, " ".join(["it did not edit the file.", *dialogue.notes]), engine.remedy)
-        if with_command and "git version" not in peek(tree.path / "ran.txt").replace("\0", ""):
-            return Finding("fail", label, " ".join(["it did not run the command.", *dialogue.notes]), engine.remedy)
+        with scratch_dialogue(engine, scratch, command) as dialogue:
+            dialogue.ask(prompt, prompt, {}, cancel, lambda: None)
+            root = dialogue.template.tree.path
+            if thorough and word not in peek(root / "probe.txt"):
+                return Finding("fail", label, " ".join(["it did not edit the file.", *dialogue.notes]), engine.remedy)
+            if with_command and "git version" not in peek(root / "ran.txt").replace("\0", ""):
+                detail = " ".join(["it did not run the command.", *dialogue.notes])
+                return Finding("fail", label, detail, engine.remedy)
         return Finding("ok", label, "edited a file" + (" and ran a command" if with_command else ""))
     except EngineEnded as error:
         resets = f" (until {iso_time(error.verdict.reset_at)})" if error.verdict.kind == "limit" else ""
@@ -6267,11 +7278,9 @@ def try_engine(name: str, scratch: Folder, cancel: Cancel, thorough: bool) -> Fi
         return Finding("fail", label, error.message + resets, fix)
     except (CwError, OSError) as error:
         return Finding("fail", label, explain(error), f"run {name} by hand to see why")
-    finally:
-        remove_tree(scratch.path)
 
 
-# ==== 52. Stored state ====
+# ==== 54. Stored state ====
 
 FORMAT = 1  # of state.json and start.json. The Node worker's files have no number.
 STATE_FIELDS: dict[str, type] = {
@@ -6309,6 +7318,17 @@ def read_stored(path: Path) -> Json | None:
     return data
 
 
+def is_outcome_frame(frame: object) -> bool:
+    return all(as_text(as_dict(frame).get(name)) for name in ("type", "taskId"))
+
+
+def salvage_outbox(path: Path) -> list[Json]:
+    """The unsent outcomes of a state.json in which something else is wrong."""
+    with suppress(ValueError):
+        return list(filter(is_outcome_frame, as_list(as_dict(read_json(path)).get("outbox"))))
+    return []
+
+
 def read_state(folder: Folder) -> Json:
     """state.json, checked. Empty if there is none."""
     path = folder / "state.json"
@@ -6319,7 +7339,7 @@ def read_state(folder: Folder) -> Json:
     if state and "outbox" not in state:  # the Node worker has room for one outcome
         state["outbox"] = list(filter(None, [as_dict(state.get("unconfirmed")).get("msg")]))
     try:
-        if not all(isinstance(frame["taskId"], str) and frame["type"] for frame in state.get("outbox") or ()):
+        if not all(map(is_outcome_frame, state.get("outbox") or ())):
             raise TypeError("an outcome names no task")
         if state.get("work"):
             Change.check_json(state["work"])
@@ -6328,19 +7348,32 @@ def read_state(folder: Folder) -> Json:
     return state
 
 
+def record_crash_before_engine(folder: Folder, about: Json) -> None:
+    """No work is at stake, but a task whose setup kills us must not come back for ever."""
+    task = Task(as_text(about.get("id")), as_text(about.get("key")), as_text(about.get("title")), "", "")
+    outcome = Outcome(task._replace(attempt=int(as_number(about.get("attempt"))), engine=as_text(about.get("engine"))))
+    outcome.status, outcome.error = "interrupted", CRASHED
+    record_attempt(folder, outcome)
+
+
 class Store:
     """state.json, for the process that holds the folder's lock."""
 
     def __init__(self, tree: Worktree, report: Callable[[str], None]) -> None:
         self.path = tree.folder / "state.json"
+        unsent: list[Json] = []
         try:
             self.state = read_state(tree.folder)
         except Damaged as damage:
+            unsent = salvage_outbox(self.path)
             report(damage.set_aside())
             self.state = {}
         # Without a journal, nothing says that the worktree's edits are not the only copy of some work.
         if not self.state and tree.path.exists() and tree.git.run("status", "--porcelain")[:2] != (0, b""):
             report(f"the worktree may hold work, so it was set aside as {tree.set_aside('unknown')}")
+        self.state.setdefault("outbox", unsent)
+        if self.state.get("task") and not self.state.get("work"):
+            record_crash_before_engine(tree.folder, self.state["task"])
         self.state = {**dict.fromkeys(STATE_FIELDS), **self.state, "format": FORMAT, "engineGroup": None}
         self.state.update(repo=str(tree.clone.path), outbox=self.state["outbox"] or [], task=None, notReady=None)
         self.saved = ""
@@ -6386,7 +7419,7 @@ def running_as(folder: Folder) -> str:
     return "node" if (pid := pid_in(folder)) and SYSTEM.is_node_worker(pid) else ""
 
 
-# ==== 53. Settings ====
+# ==== 55. Settings ====
 
 DEFAULT_ENGINE_TIMEOUT_MIN, DEFAULT_STALL_TIMEOUT_MIN = 90, 30
 REMEMBERED_VARIABLES = (
@@ -6411,6 +7444,7 @@ class Settings(NamedTuple):
     once: bool = False
     idle_exit_min: float = 0
     ephemeral: bool = False
+    key_borrowed: bool = False  # api_key was not given for this agent, but taken from another
 
     @property
     def folder(self) -> Folder:
@@ -6439,7 +7473,7 @@ class Settings(NamedTuple):
             "stall_timeout_min": as_number,
             "repair_rounds": lambda value: value is None or PROFILE_KEYS["repairRounds"][1](value),
             "idle_exit_min": lambda value: value == 0 or as_number(value),
-            **dict.fromkeys(("once", "ephemeral"), IS_SWITCH[1]),
+            **dict.fromkeys(("once", "ephemeral", "key_borrowed"), IS_SWITCH[1]),
         }
         values = {name: data[camel_case(name)] for name in checks if camel_case(name) in data}
         for name, check in checks.items():
@@ -6459,7 +7493,7 @@ def read_settings(folder: Folder) -> Settings | None:
         settings = None if data is None else Settings.from_json(data)
     except ValueError as error:
         raise Damaged(folder / "start.json", error) from None
-    SECRETS.add(settings.api_key if settings else "", "a hub key")
+    SECRETS.add_hub_key(settings.api_key if settings else "", "a hub key")
     return settings
 
 
@@ -6469,14 +7503,15 @@ def adopt_environment(settings: Settings | None, key: str = "") -> None:
         for name in REMEMBERED_VARIABLES:
             os.environ.pop(name, None)
         os.environ.update({name: settings.env[name] for name in REMEMBERED_VARIABLES if name in settings.env})
-    SECRETS.add(key, "the hub key")
-    keys = [secret for secret, name in SECRETS.names.items() if name.endswith("hub key")]
+    SECRETS.add_hub_key(key)
     for name, value in list(os.environ.items()):
-        if name == "CORTEX_API_KEY" or (key and value == key) or any(secret in value for secret in keys):
+        if name == "CORTEX_API_KEY" or (key and value == key) or SECRETS.holds_hub_key(value):
             del os.environ[name]
+    if SECRETS.hub_keys:
+        SYSTEM.blot_out(SECRETS.hub_keys)
 
 
-# ==== 54. Hub frames ====
+# ==== 56. Hub frames ====
 
 FINAL_CLOSES = {
     4000: ("another worker on this machine took over this agent's id", "run one worker for each id"),
@@ -6591,9 +7626,9 @@ def outcome_frame(outcome: Outcome) -> Json:
                 "note": public(outcome.handoff_note),
             },
         }
-    if outcome.status not in ("completed", "failed"):
+    if outcome.status not in ("completed", "review", "failed"):
         return decline_frame(task.id, task.attempt, "busy")
-    error = outcome.full_error() if outcome.status == "failed" else ""
+    error = "" if outcome.status == "completed" else outcome.full_error()
     texts = {"summary": outcome.full_summary() or error or "Done.", "testOutput": outcome.test_output, "error": error}
     names = {
         "branch": outcome.branch,
@@ -6610,7 +7645,7 @@ def outcome_frame(outcome: Outcome) -> Json:
     }
 
 
-# ==== 55. Hub link ====
+# ==== 57. Hub link ====
 
 PROBE_EVERY_S = 10.0
 SILENCE_LIMIT_S = 25.0
@@ -6754,15 +7789,56 @@ class Link:
             hang_up(self.socket.sock)
 
 
-# ==== 56. MCP relay ====
+# ==== 58. MCP relay ====
 
-MCP_HEADERS = r"(?i)(?:accept|content-(?:type|length)|transfer-encoding|last-event-id|mcp-[\w-]+):[ -~]*"
+MCP_HEADERS = r"(?i)(?:accept|content-type|last-event-id|mcp-[\w-]+):[ -~]*"
+LIFECYCLE_REFUSAL = "The worker reports this task to the hub, once it has run the tests. Finish your work, and end."
+
+
+def is_lifecycle_call(message: object) -> bool:
+    """LIFECYCLE_TOOLS, and any that a later hub adds to them."""
+    name = as_text(as_dict(as_dict(message).get("params")).get("name"))
+    return name.startswith("cortex_task_") and name not in ("cortex_task_status", "cortex_task_list")
+
+
+def refusal_of(body: bytes) -> bytes:
+    """Our answer, if the request must not reach the hub. Raises an error for one that we cannot read."""
+    request = json.loads(body)
+    messages = as_list(request) or [request]
+    if not any(map(is_lifecycle_call, messages)):
+        return b""
+    result = {"content": [{"type": "text", "text": LIFECYCLE_REFUSAL}], "isError": True}
+    answers = [{"jsonrpc": "2.0", "id": as_dict(message).get("id"), "result": result} for message in messages]
+    return encode(json.dumps(answers if len(answers) > 1 else answers[0]))
+
+
+def read_body(stream: io.BufferedReader, headers: Mapping[str, str]) -> bytes:
+    """A request's body. Raises ValueError if it is malformed or too large."""
+
+    def read(size: int, so_far: int) -> bytes:
+        if not 0 <= size <= FRAME_LIMIT - so_far:
+            raise ValueError("it is too large")
+        return stream.read(size)
+
+    if "chunked" not in headers.get("transfer-encoding", ""):
+        return read(int(headers.get("content-length", "0")), 0)
+    body = bytearray()
+    while size := int(stream.readline(100).partition(b";")[0], 16):
+        body += read(size, len(body))
+        stream.readline(2)
+    stream.readline(2)
+    return bytes(body)
+
+
+def http_answer(status: str, body: bytes = b"") -> bytes:
+    head = f"HTTP/1.1 {status}\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\nConnection: close"
+    return encode(f"{head}\r\n\r\n") + body
 
 
 class McpRelay:
     """Lets an engine call the hub's tools without ever holding the hub key: we add the key on the way.
 
-    It rewrites the head of a connection's one request. All else is passed on as bytes, both ways.
+    It reads and checks a connection's one request. The answer is passed on as bytes.
     """
 
     def __init__(self, hub: str, key: str) -> None:
@@ -6778,53 +7854,65 @@ class McpRelay:
         self.token = f"sk_ctx_relay_{os.urandom(16).hex()}"  # in a shape that is masked
         return McpAccess(f"http://127.0.0.1:{self.listener.getsockname()[1]}/mcp", self.token)
 
+    def close(self) -> None:
+        self.token = ""
+        hang_up(self.listener)
+        self.listener.close()
+
     def _accept(self) -> None:
-        while self.slots.acquire():
+        while self.slots.acquire() and self.listener.fileno() >= 0:
             try:
                 in_thread(partial(self._serve, self.listener.accept()[0]))
-            except OSError:
+            except (OSError, Sick):
                 self.slots.release()
                 time.sleep(0.1)
 
     def _serve(self, engine: socket.socket) -> None:
         try:
-            with engine, suppress(OSError):
+            with engine, engine.makefile("rb") as stream, suppress(OSError):
                 engine.settimeout(NETWORK_TIMEOUT_S)
-                refusal = self._forward(engine)
-                engine.sendall(encode(f"HTTP/1.1 {refusal}\r\nContent-Length: 0\r\n\r\n" if refusal else ""))
+                engine.sendall(self._forward(engine, stream))
         finally:
             self.slots.release()
 
-    def _forward(self, engine: socket.socket) -> str:
-        """Returns the status with which to refuse, if the request does not reach the hub."""
+    def _forward(self, engine: socket.socket, stream: io.BufferedReader) -> bytes:
+        """Returns our own answer, if the request does not reach the hub."""
         import hmac
+        from itertools import islice
 
-        data, token, address = b"", self.token, self.address
-        while b"\r\n\r\n" not in data and len(data) < 64 * KIB and (chunk := engine.recv(16 * KIB)):
-            data += chunk
-        head, _, body = data.partition(b"\r\n\r\n")
-        start, *headers = decode(head).split("\r\n")
-        method = re.fullmatch(r"(GET|POST|DELETE) /mcp HTTP/1\.1", start)
-        given = "".join(line.split()[-1] for line in headers if line.lower().startswith("authorization:"))
-        if not (method and token and hmac.compare_digest(encode(given), encode(token))):
-            return "403 Forbidden"
-        host = f"[{address.host}]" if ":" in address.host else address.host
-        lines = [
-            f"{method[1]} {address.target} HTTP/1.1",
-            f"Host: {host}" + f":{address.port}" * (address.port not in (80, 443)),
-        ]
-        lines += [f"Authorization: Bearer {self.key}", f"User-Agent: {USER_AGENT}", "Connection: close"]
-        lines += [line for line in headers if re.fullmatch(MCP_HEADERS, line)]
+        token = self.token
+        method = re.fullmatch(r"(GET|POST|DELETE) /mcp HTTP/1\.1\s*", decode(stream.readline(KIB)))
+        head = list(islice(iter(lambda: decode(stream.readline(8 * KIB)).strip(), ""), 100))
+        headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in head)}
+        given = headers.get("authorization", "").rpartition(" ")[2]
         try:
-            hub = dial(address, NETWORK_TIMEOUT_S)
+            body = read_body(stream, headers)
+            if not (method and token and hmac.compare_digest(encode(given), encode(token))):
+                return http_answer("403 Forbidden")
+            if body and (refusal := refusal_of(body)):
+                return http_answer("200 OK", refusal)
+        except (ValueError, RecursionError):
+            return http_answer("400 Bad Request")
+        try:
+            hub = dial(self.address, NETWORK_TIMEOUT_S)
         except CwError:
-            return "502 Bad Gateway"
+            return http_answer("502 Bad Gateway")
         with hub:
-            hub.sendall(encode("\r\n".join([*lines, "", ""])) + body)
-            self._splice(engine, hub, token)
-        return ""
+            hub.sendall(self._head(method[1], head, len(body)) + body)
+            self._pass_answer(engine, hub, token)
+        return b""
 
-    def _splice(self, engine: socket.socket, hub: socket.socket, token: str) -> None:
+    def _head(self, method: str, given: Sequence[str], size: int) -> bytes:
+        address = self.address
+        host = f"[{address.host}]" if ":" in address.host else address.host
+        port = "" if address.port in (80, 443) else f":{address.port}"
+        lines = [f"{method} {address.target} HTTP/1.1", f"Host: {host}{port}", f"Content-Length: {size}"]
+        lines += [f"Authorization: Bearer {self.key}", f"User-Agent: {USER_AGENT}", "Connection: close"]
+        lines += [line for line in given if re.fullmatch(MCP_HEADERS, line)]
+        return encode("\r\n".join([*lines, "", ""]))
+
+    def _pass_answer(self, engine: socket.socket, hub: socket.socket, token: str) -> None:
+        """Until either side closes, or the task ends. Whatever else the engine sends has not been checked."""
         import select
         import ssl
 
@@ -6835,12 +7923,86 @@ class McpRelay:
                 with suppress(ssl.SSLWantReadError):
                     if not (chunk := source.recv(64 * KIB)):
                         return
-                    hub.settimeout(NETWORK_TIMEOUT_S)
-                    (engine if source is hub else hub).sendall(chunk)
-                    hub.setblocking(False)
+                    if source is hub:
+                        engine.sendall(chunk)
 
 
-# ==== 57. Readiness ====
+# ==== 59. The hub's project ====
+
+PROJECT_WAITS_S = (0.5, 3.0)
+UNKNOWN_REPOSITORY_FIX = "set the project's git URL on the hub to this origin's, or start the agent in the right clone"
+
+
+def hub_knows_repository(hub: str, key: str, origin: str) -> bool | None:
+    """Registering cannot tell: a repository that the hub does not know is put down to the key's project.
+
+    One of its tools matches without that fallback. None if it cannot be used; raises CwError if the hub is away.
+    """
+    call = {"name": "cortex_file_notes", "arguments": {"repo": strip_credentials(origin), "files": []}}
+    # As a batch: the answer to a single call takes the lead's unread notices with it.
+    body = encode(json.dumps([{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call}]))
+    headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+    headers["Accept"] = "application/json, text/event-stream"
+    with http_request(f"{hub}/mcp", NETWORK_TIMEOUT_S / 3, body, headers) as response:
+        if response.status >= 500:
+            raise CwError(f"the hub answered HTTP {response.status}")
+        answer = decode(response.read(MIB))
+    found = re.search(r'\\"projectId\\":(?:\\n| )*(null|\\")', answer)  # JSON as text, in JSON or in an event stream
+    return found[1] != "null" if found else None
+
+
+def unknown_repository(origin: str) -> str:
+    return f"the hub knows no project for {strip_credentials(origin)}, so its tasks would be another repository's"
+
+
+class ProjectCheck:
+    """Keeps an agent whose key cw found by itself from doing one project's tasks in another's repository."""
+
+    def __init__(self, settings: Settings, key: str, clone: Clone) -> None:
+        self.settings = settings
+        self.key = key
+        self.clone = clone
+        self.key_was_given = bool(settings.api_key) and not settings.key_borrowed
+        self.known: bool | None = None  # None until the hub has been asked
+        self.due_at = 0.0
+
+    @property
+    def is_pending(self) -> bool:
+        return self.known is None and not self.key_was_given
+
+    def obstacles(self) -> list[str]:
+        if self.known is not False or self.key_was_given:
+            return []
+        return [f"{unknown_repository(self.clone.origin)}; {UNKNOWN_REPOSITORY_FIX}, or give the key yourself"]
+
+    def ask(self, project: str) -> bool:
+        """Runs in a thread. `project` is the one under which the hub has registered us."""
+        if not project:
+            return False
+        known = None
+        for wait in (0.0, *(() if self.key_was_given else PROJECT_WAITS_S)):
+            time.sleep(wait)
+            with suppress(CwError):
+                known = hub_knows_repository(self.settings.hub, self.key, self.clone.origin)
+                break
+        if known is None:
+            return not (self.settings.key_borrowed and self._is_another_repositorys(project))
+        return known
+
+    def _is_another_repositorys(self, project: str) -> bool:
+        """Where the hub cannot tell, this machine's other agents may."""
+        origins = set()
+        for folder in all_folders():
+            with suppress(CwError):
+                other = read_settings(folder)
+                registered = as_dict(read_state(folder).get("lastRegistered"))
+                if other and not other.key_borrowed and registered.get("projectId") == project:
+                    origins.add(Clone(Path(other.repo)).origin)
+        names = {repository_name(origin) for origin in origins}
+        return bool(names) and repository_name(self.clone.origin) not in names
+
+
+# ==== 60. Readiness ====
 
 READINESS_EVERY_S = 60.0
 LOGIN_RETRY_S, LOGIN_RETRY_LIMIT_S = 30.0, 3600.0
@@ -6858,6 +8020,7 @@ class Readiness:
         self.unusable: dict[str, str] = {}  # by engine: why, and the remedy
         # Engines whose key the server refused, which a local check cannot see: next try, and the wait after it.
         self.refused: dict[str, tuple[float, float]] = {}
+        self.started_once: set[str] = set()  # signed in, by a check that is too heavy to repeat every minute
 
     @property
     def engines(self) -> list[str]:
@@ -6869,9 +8032,10 @@ class Readiness:
         lacking = [f"{name}: {why}" for name, why in self.unusable.items()]
         return self.problems + (lacking or [f"engines: none of {', '.join(self.wanted)} is installed"])
 
-    def was_refused(self, engine: str) -> None:
-        self.unusable[engine] = f"not signed in; {ENGINES[engine].sign_in}"
+    def was_refused(self, engine: str, why: str) -> None:
+        self.unusable[engine] = why.removeprefix(f"{engine} is ").removeprefix(f"{engine} ")
         self.refused[engine] = (time.monotonic() + LOGIN_RETRY_S, LOGIN_RETRY_S)
+        self.started_once.discard(engine)
 
     def is_due(self) -> bool:
         return not self.looking and time.monotonic() >= min([self.due_at, *(at for at, _ in self.refused.values())])
@@ -6880,16 +8044,19 @@ class Readiness:
         """Probe. Returns the action that records the result."""
         prober = Prober(self.tree.clone.path, self.cancel)
         installed, problems, unusable, retried = self.installed, [], {}, {}
+        heavy: set[str] = set()
         try:
             installed = installed_engines(self.wanted)
             if not self.off:
-                jobs = [partial(prober.engine_login, name) for name in installed]
+                checked = [name for name in installed if name not in self.started_once]
+                jobs = [partial(prober.engine_login, name) for name in checked]
                 project, *logins = in_parallel([partial(prober.project, self.tree.clone, False), *jobs])
                 problems = [f"{found.name}: {found.detail}; {found.fix}" for found in project if found.level == "fail"]
-                unusable = {name: f"{f.detail}; {f.fix}" for name, f in zip(installed, logins) if f.level != "ok"}
+                unusable = {name: f"{f.detail}; {f.fix}" for name, f in zip(checked, logins) if f.level != "ok"}
+                heavy = {name for name in checked if ENGINES[name].starts_to_check and name not in unusable}
             for name, (due_at, _) in list(self.refused.items()):
                 if time.monotonic() >= due_at:
-                    scratch = Folder(f"{self.tree.folder.name}/probe")
+                    scratch = probe_folder(self.tree.folder, name)
                     found = None if name in unusable else try_engine(name, scratch, self.cancel, thorough=False)
                     retried[name] = bool(found and found.level == "ok")
         except Exception as error:  # a probe that breaks is a problem, not a pass
@@ -6902,12 +8069,13 @@ class Readiness:
                 self.refused.update({} if works else {name: (time.monotonic() + wait, wait)})
             self.unusable = {**{name: self.unusable[name] for name in self.refused}, **unusable}
             self.installed, self.problems, self.known, self.looking = installed, problems, True, False
+            self.started_once |= heavy
             self.due_at = time.monotonic() + READINESS_EVERY_S
 
         return record
 
 
-# ==== 58. Reporting to the hub ====
+# ==== 61. Reporting to the hub ====
 
 PROGRESS_EVERY_S = 5.0
 HEARTBEAT_EVERY_S = 60.0
@@ -6970,10 +8138,11 @@ class Outbox:
         return next((frame for frame in same if frame.get("attempt") == task.attempt), None)
 
 
-# ==== 59. Upkeep ====
+# ==== 62. Upkeep ====
 
 LOOK_EVERY_S = 300.0
 SICK_RETRY_S = 2.0
+UNFIT_REST_S = 600.0
 
 
 class Upkeep:
@@ -6987,6 +8156,22 @@ class Upkeep:
         self.chore: Cancel | None = None  # while one runs, no task can
         self.recovery_due = self.pushing_due = True
         self.sick, self.sick_wait, self.look_at = "", SICK_RETRY_S, 0.0
+        self.unfit = ""  # why no task can be done here
+        self.unfit_at = ""  # on this commit of the base
+        self.unfit_until = 0.0
+
+    @property
+    def is_resting(self) -> bool:
+        return time.monotonic() < self.unfit_until
+
+    def obstacles(self) -> list[str]:
+        return list(filter(None, [self.sick, self.unfit if self.is_resting else ""]))
+
+    def rest(self, why: str, base: str) -> None:
+        """Setup is never run to see whether it works again: it may start services, or cost much."""
+        self.unfit = why
+        self.unfit_at = base
+        self.unfit_until = time.monotonic() + UNFIT_REST_S
 
     def start_chore(self, leaving: bool) -> bool:
         """Returns whether the worktree is taken by a chore."""
@@ -7033,14 +8218,17 @@ class Upkeep:
             base = self.store.state["base"] or ""
             self.ahead.begin(base, self._at_tip, lambda error: self.post(partial(self._looked, error)))
 
-    def _at_tip(self, tip: str, cancel: Cancel) -> None:
+    def _at_tip(self, tip: str, cancel: Cancel) -> bool:
         git = self.tree.remote_git
+        if tip != self.unfit_at:
+            self.unfit_until = 0.0
         if self.sick:
             check_push(git, tip, cancel)
         elif tip == self.ahead.tip:  # on a task's path git's own upkeep is off; here it holds nothing up
             usual = f"gc.auto={self.tree.config.get('gc.auto', 6700)}"
             options = settings_as_options([usual, "gc.autoDetach=false", "gc.worktreePruneExpire=never"])
             git.run(*options, "gc", "--auto", "--quiet", hooks=True, cancel=cancel, low_priority=True)
+        return not self.is_resting
 
     def _looked(self, error: Exception | None) -> None:
         if isinstance(error, Cancelled):
@@ -7051,11 +8239,12 @@ class Upkeep:
             if error:
                 self.log.info(f"nothing was set up ahead: {explain(error)}")
             self.pushing_due = self.pushing_due or bool(self.sick and self.store.state.get("kept"))
-            self.sick, self.sick_wait, self.look_at = "", SICK_RETRY_S, time.monotonic() + LOOK_EVERY_S
+            pause = min(LOOK_EVERY_S, READINESS_EVERY_S) if self.is_resting else LOOK_EVERY_S
+            self.sick, self.sick_wait, self.look_at = "", SICK_RETRY_S, time.monotonic() + pause
             SYSTEM.release_memory()
 
 
-# ==== 60. Worker loop ====
+# ==== 63. Worker loop ====
 
 TICK_S = 1.0
 GOODBYE_WAIT_S = 5.0
@@ -7077,6 +8266,7 @@ class Worker(Observer, LinkHandler):
         self.outbox, self.relay = Outbox(store, self.link), McpRelay(settings.hub, key)
         self.readiness, self.ahead = Readiness(settings, tree), Ahead(tree, settings.timeouts.engine)
         self.upkeep, self._save = Upkeep(self.ahead, store, log, self.post), store.try_to_save
+        self.project = ProjectCheck(settings, key, tree.clone)
         self.offer: Task | None = None
         self.attempt: Attempt | None = None
         self.progress: Progress | None = None
@@ -7091,6 +8281,7 @@ class Worker(Observer, LinkHandler):
         self.state.update(
             pid=os.getpid(), version=__version__, link="connecting", linkError=None, refused=None, leaving=None
         )
+        self.state["repositoryKnown"] = None
 
     def run(self) -> str:
         """Work until told to leave. Returns the way of leaving, or raises the hub's refusal."""
@@ -7103,7 +8294,7 @@ class Worker(Observer, LinkHandler):
         finally:
             self.readiness.cancel.set("leaving")
             self.link.close()
-            self.relay.token = ""
+            self.relay.close()
             self.ahead.stop()
             with suppress(CwError, OSError):
                 if not self.state["work"]:
@@ -7242,11 +8433,11 @@ class Worker(Observer, LinkHandler):
             self._register()
 
     def _obstacles(self) -> list[str]:
-        return [*filter(None, [self.upkeep.sick]), *self.readiness.obstacles()]
+        return [*self.project.obstacles(), *self.upkeep.obstacles(), *self.readiness.obstacles()]
 
     def _wanted_state(self) -> str:
         occupied = self.attempt and not self.revoked
-        return "busy" if occupied or self.leaving or self._obstacles() else "idle"
+        return "busy" if occupied or self.leaving or self.project.is_pending or self._obstacles() else "idle"
 
     def _tell(self, state: str) -> None:
         if state != self.told_state and self.link.socket:
@@ -7268,13 +8459,27 @@ class Worker(Observer, LinkHandler):
                 self._say_goodbye()
             elif not self.offer:
                 self.upkeep.look_if_due()
-            elif self.readiness.known and not self.upkeep.recovery_due:
+            elif self.readiness.known and not self.upkeep.recovery_due and not self.project.is_pending:
                 self._take(self.offer)
+        if self.link.registered and time.monotonic() >= self.project.due_at and not self.leaving:
+            self.project.due_at = math.inf
+            registered_as = as_text(self.state["lastRegistered"]["projectId"])
+            in_thread(lambda: self.post(partial(self._project_checked, self.project.ask(registered_as))))
         if self.readiness.is_due() and not self.leaving:
             self.readiness.looking = True
             in_thread(lambda: self.post(self.readiness.look()))
         self._show_readiness()
         self._tell(self._wanted_state())
+
+    def _project_checked(self, known: bool) -> None:
+        self.project.known = known
+        if self.project.obstacles():
+            self.project.due_at = time.monotonic() + READINESS_EVERY_S
+            self._register()  # the hub matches a repository only then, and the project may have been made since
+        elif not known:
+            self.log.warn(f"{unknown_repository(self.tree.clone.origin)}; {UNKNOWN_REPOSITORY_FIX}")
+        self._show_readiness()
+        self._save(repositoryKnown=known)
 
     def _show_readiness(self) -> None:
         obstacles = [one_line(text, 600) for text in self._obstacles()] or None
@@ -7309,14 +8514,15 @@ class Worker(Observer, LinkHandler):
     def journal(self, entry: Json | None) -> None:
         import queue
 
-        answer: queue.SimpleQueue[Sick | None] = queue.SimpleQueue()
+        answer: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
 
         def write() -> None:
             try:
                 self.store.journal(entry)
-                answer.put(None)
-            except Sick as error:
+            except Exception as error:  # whatever it is, the task's thread is waiting
                 answer.put(error)
+            else:
+                answer.put(None)
 
         self.post(write)
         if error := answer.get():
@@ -7346,10 +8552,13 @@ class Worker(Observer, LinkHandler):
         resting = {name: until for name, until in (state["resting"] or {}).items() if as_number(until) > time.time()}
         resting.pop(task.engine, None)
         state["resting"] = {**resting, **({task.engine: outcome.reset_at} if outcome.status == "handoff" else {})}
-        if outcome.status == "declined":
+        if outcome.unfit_at:
+            state["base"] = task.base
+            self.upkeep.rest(shorten_middle(outcome.error), outcome.unfit_at)
+        elif outcome.status == "declined":
             self.upkeep.fall_sick(outcome.error)
         elif outcome.status == "logged-out":
-            self.readiness.was_refused(task.engine)
+            self.readiness.was_refused(task.engine, outcome.error)
             self._register()
         if self.revoked or (self.leaving == "restart" and outcome.status == "interrupted"):
             self.doubted = False
@@ -7370,8 +8579,10 @@ class Worker(Observer, LinkHandler):
         """worker.stop: empty means stop, as for the Node worker. Otherwise it holds a way of leaving."""
         path = self.tree.folder / "worker.stop"
         if os.path.exists(path):
-            way = peek(path).strip()
-            patiently(path.unlink)
+            taken = path.with_suffix(".taken")  # moved first, so that a newer request is not deleted unread
+            patiently(partial(os.replace, path, taken))
+            way = peek(taken).strip()
+            patiently(taken.unlink)
             self.leave(way if way in LEAVING[1:] else "stop", "asked to")
 
     def leave(self, way: str, why: str) -> None:
@@ -7406,7 +8617,7 @@ class Worker(Observer, LinkHandler):
         self.finished = self.finished or time.monotonic() >= self.leave_by
 
 
-# ==== 61. Terminal ====
+# ==== 64. Terminal ====
 
 COLOURS = {"green": 32, "red": 31, "yellow": 33, "dim": 2}
 MARKS = {"ok": ("✓", "green"), "fail": ("✗", "red"), "warn": ("!", "yellow")}
@@ -7487,7 +8698,7 @@ def raise_interrupt(insistent: bool) -> NoReturn:
     raise KeyboardInterrupt
 
 
-# ==== 62. This program ====
+# ==== 65. This program ====
 
 FILE_NAME = "cortex_worker.py"
 # Run as a script, Python would compile the whole file on every start. This uses the cached bytecode.
@@ -7526,7 +8737,7 @@ def command_for(file: Path) -> list[str]:
     return [base_python(), "-I", "-S", *(["-c", LOADER] if cached else []), str(file)]
 
 
-# ==== 63. Choosing the agent ====
+# ==== 66. Choosing the agent ====
 
 Args = argparse.Namespace
 
@@ -7582,7 +8793,7 @@ def choose_agent(args: Args) -> Folder:
     raise CwError("which agent?" if agents else "there are no agents", known_agents())
 
 
-# ==== 64. Finding the hub and the key ====
+# ==== 67. Finding the hub and the key ====
 
 
 def known_hubs(repo: Path, problems: list[str]) -> list[McpEntry]:
@@ -7644,7 +8855,7 @@ def find_key(given: str, hub: str, repo: Path) -> tuple[str, str]:
     problems += [f"{entry.file} names this hub, but has no usable key" for entry in entries]
     if not found:
         raise CwError("; ".join([f"no key for {hub}", *problems]), "set CORTEX_API_KEY, or give --api-key KEY")
-    SECRETS.add(found[0][0], "the hub key")
+    SECRETS.add_hub_key(found[0][0])
     if not re.fullmatch("[!-~]+", found[0][0]):
         raise CwError("the hub key holds a space or a character that no key has", "copy it again")
     return found[0]
@@ -7653,10 +8864,13 @@ def find_key(given: str, hub: str, repo: Path) -> tuple[str, str]:
 def withhold_keys(repo: Path, settings: Settings | None, key: str = "") -> None:
     """Learn every hub key of this machine, so that none is passed on."""
     known_hubs(repo, [])
+    for engine in set(ENGINES.values()) - set(DISCOVERY_ORDER):
+        with suppress(ValueError, OSError):
+            engine.mcp_entry(repo)
     adopt_environment(settings, key)
 
 
-# ==== 65. Settings from flags ====
+# ==== 68. Settings from flags ====
 
 
 def with_flags(settings: Settings, args: Args) -> Settings:
@@ -7702,7 +8916,7 @@ def clone_into(folder: Folder, url: str) -> Path:
     return target
 
 
-# ==== 66. cw run ====
+# ==== 69. cw run ====
 
 
 class RunDisplay(Observer):
@@ -7744,7 +8958,7 @@ def read_description(args: Args) -> str:
 def task_from_flags(args: Args, clone: Clone, engine: str) -> Task:
     number = os.urandom(8).hex()
     key = f"run-{number[:6]}"
-    branch = args.branch or f"cx/{key}-{slug(args.title, spell_out=True)}".rstrip("-")
+    branch = args.branch or f"cx/{key}-{slug(redact(args.title), spell_out=True)}".rstrip("-")
     task = Task(f"task_{number}", key, args.title, branch, args.base or clone.default_branch())
     task = task._replace(
         description=read_description(args), engine=engine, model=args.model or "", effort=args.effort or ""
@@ -7823,7 +9037,12 @@ def say_outcome(attempt: Attempt) -> None:
         say(outcome.full_summary() + "\n")
     if not done and outcome.test_output:
         say(last_lines(outcome.test_output, 30, 4000) + "\n")
-    say("✓ completed" if done else f"✗ {outcome.error}", "green" if done else "red", to_stderr=not done)
+    if done:
+        say("✓ completed", "green")
+    elif outcome.status == "review":
+        say("! needs review", "yellow")
+    else:
+        say(f"✗ {outcome.error}", "red", to_stderr=True)
     local = "" if push else " (local)" if origin else " (local: there is no remote named origin)"
     rows = {
         "base": done and f"{attempt.task.base} at {attempt.space.tips.base[:12]}",
@@ -7882,10 +9101,10 @@ def cmd_run(args: Args) -> int:
         )
     else:
         say_outcome(attempt)
-    return {"completed": 0, "interrupted": 130}.get(outcome.status, 1)
+    return {"completed": 0, "review": 3, "interrupted": 130}.get(outcome.status, 1)
 
 
-# ==== 67. Removing an agent ====
+# ==== 70. Removing an agent ====
 
 
 def service_receipt(folder: Folder) -> Json | None:
@@ -7992,7 +9211,7 @@ def cmd_rm(args: Args) -> int:
     return 0
 
 
-# ==== 68. Replacing this file ====
+# ==== 71. Replacing this file ====
 
 HUB_ROUTES = ("/conductor/worker.py", "/conductor/worker.mjs")
 
@@ -8024,13 +9243,22 @@ def previous_of(file: Path) -> Path:
     return file.with_name(f"{file.name}.previous")
 
 
-def replace_file(file: Path, source: bytes) -> None:
-    """Swap atomically, keeping the old one."""
-    if file.exists():
-        write_atomic(previous_of(file), file.read_bytes(), 0o644)
-    write_atomic(file, source, stat.S_IMODE(file.stat().st_mode) if file.exists() else 0o755)
+def forget_bytecode(file: Path) -> None:
     for cached in file.parent.glob(f"__pycache__/{file.stem}.*"):  # Python trusts it by size and second alone
         cached.unlink(missing_ok=True)
+
+
+def replace_file(file: Path, source: bytes) -> None:
+    """Swap atomically, keeping the old one. All is written before anything is replaced."""
+    staged = file.with_name(f".{file.name}.new")
+    try:
+        write_atomic(staged, source, stat.S_IMODE(file.stat().st_mode) if file.exists() else 0o755)
+        if file.exists():
+            write_atomic(previous_of(file), file.read_bytes(), 0o644)
+        patiently(partial(os.replace, staged, file))
+    finally:
+        staged.unlink(missing_ok=True)
+    forget_bytecode(file)
 
 
 def update_lock(file: Path) -> FileLock:
@@ -8043,12 +9271,13 @@ def roll_back(file: Path, only_from: bytes | None = None) -> str:
         if only_from in (None, file.read_bytes()):
             if not previous_of(file).is_file():
                 raise CwError("there is no earlier version to go back to", "get one with `cw update --from URL`")
-            replace_file(file, previous_of(file).read_bytes())
-            previous_of(file).unlink()
+            previous_of(file).chmod(stat.S_IMODE(file.stat().st_mode))
+            patiently(partial(os.replace, previous_of(file), file))  # one step, which needs no room on the disk
+            forget_bytecode(file)
         return version_in(file.read_bytes())
 
 
-# ==== 69. Being an agent ====
+# ==== 72. Being an agent ====
 
 RELOAD_EXIT = 75  # asks the supervisor of a Windows service to start the new version
 
@@ -8072,7 +9301,7 @@ class Launch(NamedTuple):
 
     @staticmethod
     def from_line(line: bytes) -> Launch:
-        given = {name: value for name, value in parse_json(line).items() if name in Launch._fields}
+        given = known_fields(Launch._fields, parse_json(line))
         return Launch(**{**given, "settings": Settings.from_json(given["settings"])})
 
     @property
@@ -8133,12 +9362,16 @@ def leave_other_clone(folder: Folder, clone: Clone) -> None:
 
 
 def save_settings(settings: Settings, report: Callable[[str], None]) -> None:
+    """Fields that a later version wrote stay as they are."""
+    path = settings.folder / "start.json"
     try:
         try:
             read_settings(settings.folder)
         except Damaged as damage:
             report(damage.set_aside())
-        write_json(settings.folder / "start.json", settings.to_json())
+        ours = {"format", *map(camel_case, Settings._fields)}
+        others = {name: value for name, value in as_dict(read_stored(path)).items() if name not in ours}
+        write_json(path, {**others, **settings.to_json()})
     except OSError as error:
         report(f"the settings were not saved for a restart: {explain(error)}")
 
@@ -8210,7 +9443,7 @@ def may_vanish(folder: Folder, log: Log) -> bool:
     return not work
 
 
-# ==== 70. cw start ====
+# ==== 73. cw start ====
 
 START_WAIT_S = 20.0
 
@@ -8229,7 +9462,8 @@ def starting(folder: Folder) -> Iterator[list[Callable[[], int | None]]]:
     def settled() -> bool:
         with suppress(CwError, OSError):
             state.update(read_state(folder) if file_stamp(folder / "state.json") != before else {})
-        live = state.get("pid") == pid_in(folder) and state.get("link") in ("connected", "reconnecting")
+        checked = state.get("link") == "connected" and state.get("repositoryKnown", True) is not None
+        live = state.get("pid") == pid_in(folder) and (checked or state.get("link") == "reconnecting")
         return live or exit_codes[0]() is not None
 
     wait_until(settled, START_WAIT_S)
@@ -8245,6 +9479,10 @@ def starting(folder: Folder) -> Iterator[list[Callable[[], int | None]]]:
         )
     elif state.get("link") == "connected":
         say(f"{about}, connected to the hub\n{log}")
+        if state.get("repositoryKnown") is False:
+            problem = unknown_repository(Clone(Path(state["repo"])).origin)
+            obstacle = next((text for text in state.get("notReady") or () if text.startswith(problem)), "")
+            warn(f"it takes no task: {obstacle}" if obstacle else f"{problem}; {UNKNOWN_REPOSITORY_FIX}")
     else:
         why = state.get("linkError") or "no answer yet"
         say(f"{about}, but the hub is unreachable, and it keeps trying: {why}\n{log}", "yellow")
@@ -8256,7 +9494,7 @@ def start_daemon(launch: Launch) -> int:
     folder, pipe = launch.settings.folder, subprocess.PIPE
     folder.create()
     with stopped_agent(folder):
-        env = {name: value for name, value in os.environ.items() if launch.key not in value or len(launch.key) < 8}
+        env = inheritable_environment()
     try:
         with starting(folder) as exit_codes, open_private(folder / "worker.log", "ab") as log:
             # An ephemeral agent that is refused takes its log with it.
@@ -8284,12 +9522,18 @@ def launch_from_flags(args: Args) -> Launch:
         with suppress(Damaged):  # a bare start of a known agent starts it as before
             if saved := read_settings(settings.folder):
                 env, key = {**saved.env, **settings.env}, settings.api_key or saved.api_key
-                settings = with_flags(saved, args)._replace(env=env, api_key=key)
+                borrowed = saved.key_borrowed and not settings.api_key
+                settings = with_flags(saved, args)._replace(env=env, api_key=key, key_borrowed=borrowed)
     repo = Path.home() if remote else preflight(settings).path
     need_engine(settings.engines, settings.env)
     hub = find_hub(args, repo, settings.hub)[0]
     key, source = find_key(settings.api_key, hub, repo)
-    settings = settings._replace(hub=hub, api_key=key if is_saved_source(source) else settings.api_key)
+    settings = settings._replace(hub=hub)
+    if is_saved_source(source):
+        lender = Path(source).parent
+        # An agent's own saved key is as much its own as it was before.
+        own = read_settings(settings.folder) if lender == settings.folder.path else None
+        settings = settings._replace(api_key=key, key_borrowed=own.key_borrowed if own else True)
     settings = settings._replace(repo=str(clone_into(settings.folder, args.repo) if remote else repo))
     return Launch(settings, key, quiet=os.environ.get("CORTEX_WORKER_DAEMON") == "1")
 
@@ -8301,7 +9545,7 @@ def cmd_start(args: Args) -> int:
     return start_daemon(launch)
 
 
-# ==== 71. cw stop and restart ====
+# ==== 74. cw stop and restart ====
 
 STOP_WAIT_S = 90.0
 
@@ -8342,7 +9586,8 @@ def stop_agent(folder: Folder, way: str) -> str:
     if not wait_until(gone, math.inf if draining else STOP_WAIT_S):
         SYSTEM.kill(pid_in(folder))
         if not wait_until(gone, 5):
-            raise CwError(f"{folder.name} (pid {pid}) does not end", "end that process yourself")
+            which_one = f"process {pid}" if pid else f"the process that holds {agent_lock(folder).path}"
+            raise CwError(f"{folder.name} does not end", f"end {which_one} yourself")
         Owner(folder.path).end_survivors()
         result = "did not stop in time and was killed; its next start saves any work"
     if not running_as(folder):
@@ -8417,6 +9662,8 @@ def restart_agent(folder: Folder, args: Args) -> None:
         settings = settings._replace(api_key="")
     if not settings.api_key and (saved.ephemeral or settings.hub != saved.hub):
         settings = settings._replace(api_key=given_key(args))
+    if args.api_key or settings.api_key != saved.api_key:
+        settings = settings._replace(key_borrowed=False)
     launch, was_running = saved_launch(settings), running_as(folder)
     if not service_receipt(folder):  # a service has a PATH of its own
         preflight(settings)
@@ -8441,7 +9688,7 @@ def cmd_restart(args: Args) -> int:
     return for_each(folders, partial(restart_agent, args=args))
 
 
-# ==== 72. cw ls, status and history ====
+# ==== 75. cw ls, status and history ====
 
 
 def read_leniently(folder: Folder) -> tuple[Json, Settings | None, list[str]]:
@@ -8549,7 +9796,10 @@ def cmd_ls(args: Args) -> int:
     if agents:
         say_table(rows)
     runs = [describe_agent(folder, False) for folder in folders if folder.is_run_slot]
-    if lines := [f"{agent['name']}: {label}: {text}" for agent in agents + runs for label, text in remarks(agent)]:
+    lines = [f"{agent['name']}: {label}: {text}" for agent in agents + runs for label, text in remarks(agent)]
+    if notice := undeletable_notice():
+        lines.append(notice)
+    if lines:
         say("\n".join(["", *lines]), "yellow")
     say(
         "\nMore: cw status|logs|tail|history|stop|restart AGENT (its name or number)"
@@ -8612,7 +9862,7 @@ def cmd_history(args: Args) -> int:
     return 0
 
 
-# ==== 73. cw logs and tail ====
+# ==== 76. cw logs and tail ====
 
 FOLLOW_EVERY_S = 0.25
 
@@ -8685,7 +9935,7 @@ def cmd_tail(args: Args) -> int:
     return follow(newest, 40, args, True, "No task has run yet.")
 
 
-# ==== 74. cw check ====
+# ==== 77. cw check ====
 
 
 def survey(clone: Clone, settings: Settings) -> list[Finding]:
@@ -8783,7 +10033,7 @@ def rehearse(clone: Clone, commit: str, to_stderr: bool) -> Iterator[Finding]:
             say(f"• {step}: {command}", to_stderr=to_stderr)
             began = time.monotonic()
             with turn_to_test(shell, profile._replace(parallel_tests=profile.parallel_tests or step == "setup")):
-                failure, output = shell(step, command)
+                failure, output, _ = shell(step, command)
             if failure:
                 detail = f"{command} failed ({failure})\n{last_lines(output, 40, 8000)}".rstrip()
                 yield Finding("fail", step, detail, f"make it pass in a fresh clone, or change it in {PROFILE_PATH}")
@@ -8869,7 +10119,7 @@ def cmd_check(args: Args) -> int:
     return conclude(findings, args, "This machine is ready.", "This machine is not ready: mend what is marked ✗.")
 
 
-# ==== 75. cw update ====
+# ==== 78. cw update ====
 
 OPERATOR_PAGE = "docs/serving.md"
 
@@ -8953,7 +10203,7 @@ def cmd_update(args: Args) -> int:
     return 0
 
 
-# ==== 76. cw doctor ====
+# ==== 79. cw doctor ====
 
 
 def attempt_step(name: str, step: Callable[[], str], level: str = "fail") -> Finding:
@@ -9013,7 +10263,7 @@ def doctor_hub(args: Args, hub: str, key: str) -> Iterator[Finding]:
     yield from in_parallel(partial(attempt_step, *step) for step in steps)
 
 
-def doctor_origin(settings: Settings) -> Iterator[Finding]:
+def doctor_origin(settings: Settings, hub: str, key: str) -> Iterator[Finding]:
     def origin() -> str:
         clone = Clone(Path(settings.repo))
         clone.need_origin()
@@ -9026,6 +10276,9 @@ def doctor_origin(settings: Settings) -> Iterator[Finding]:
         return f"{strip_credentials(clone.origin)} can be read and pushed to"
 
     def project() -> str:
+        origin = Clone(Path(settings.repo)).origin
+        if key and hub_knows_repository(hub, key, origin) is False:
+            raise CwError(unknown_repository(origin), UNKNOWN_REPOSITORY_FIX)
         last = read_state(settings.folder).get("lastRegistered")
         if last and not last.get("projectId"):
             raise CwError(
@@ -9075,12 +10328,12 @@ def cmd_doctor(args: Args) -> int:
     configured = attempt_step("hub config", config)
     withhold_keys(repo, settings)
     findings = shown([*findings], args) + shown(doctor_tools(settings, args.probe), args) + shown([configured], args)
-    findings += shown(doctor_hub(args, hub, key) if key else (), args) + shown(doctor_origin(settings), args)
+    findings += shown(doctor_hub(args, hub, key) if key else (), args) + shown(doctor_origin(settings, hub, key), args)
     findings += shown(doctor_mcp(settings, hub) if hub else (), args)
     return conclude(findings, args, "No problem found.", "Mend what is marked ✗.")
 
 
-# ==== 77. cw service ====
+# ==== 80. cw service ====
 
 # A service starts with a bare environment. These are what it needs to find its engines and the network.
 SERVICE_VARIABLES = (
@@ -9166,7 +10419,7 @@ def cmd_service(args: Args) -> int:
     return 0
 
 
-# ==== 78. cw install and uninstall ====
+# ==== 81. cw install and uninstall ====
 
 LAUNCHER_MARK = "written by cw install"
 PATH_MARK = "added by cw install"
@@ -9249,11 +10502,11 @@ def cmd_uninstall(args: Args) -> int:
     for path in ours:
         remove_tree(path)
     remove_if_empty(home / "__pycache__", home, check_stamps().parent, *map(Path, as_list(receipt.get("made"))))
-    say("cw is uninstalled")
+    say(f"cw is uninstalled\n{undeletable_notice()}".strip())
     return 0
 
 
-# ==== 79. Command table ====
+# ==== 82. Command table ====
 
 
 def cmd_hub_url(args: Args) -> int:
@@ -9497,20 +10750,20 @@ def parse_arguments(argv: Sequence[str]) -> Args:
         rest = []
     parser = build_parser(name)
     args = parser.parse_args(rest, Args(**defaults))
-    SECRETS.add(given_key(args), "the hub key")
+    SECRETS.add_hub_key(given_key(args))
     if args.agent and (args.agent_id or args.all) or (args.all and args.agent_id):  # noqa: RUF021
         parser.error("name the agent only once: as an argument, with --agent-id, or with --all")
     return args
 
 
-# ==== 80. Main ====
+# ==== 83. Main ====
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     for flag, value in zip(words, [*words[1:], ""]):  # before a usage error could repeat it
-        SECRETS.add(value if flag == "--api-key" else flag.partition("--api-key=")[2], "the hub key")
-    SECRETS.add(os.environ.get("CORTEX_API_KEY", ""), "the hub key")
+        SECRETS.add_hub_key(value if flag == "--api-key" else flag.partition("--api-key=")[2])
+    SECRETS.add_hub_key(os.environ.get("CORTEX_API_KEY", ""))
     SECRETS.learn(os.environ.items())
     for name in GIT_LOCATION_VARIABLES:
         os.environ.pop(name, None)

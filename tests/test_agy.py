@@ -18,6 +18,7 @@ def install(world, body, help_text=""):
           --help) echo '{help_text}'; exit ;;
           models) cat {AGY}/models.txt; exit ;;
         esac
+        case "$2" in "Reply with OK.") cat {AGY}/success.jsonl; exit ;; esac
         printf '%s\\0' "$@" > "$HOME/args"; cat > "$HOME/stdin"
         {body}""",
     )
@@ -117,3 +118,56 @@ def test_agys_output_holds_its_thinking_and_its_input_lacks_its_cache(world):
     world.script("agy", f"touch new; echo '{event}'")
     counted = world.cw("run", "Greet", "--engine", "agy", "--json").json["usage"]
     assert (counted["inputTokens"], counted["outputTokens"]) == (29407, 671)
+
+
+def result_event(**fields):
+    return f"echo '{json.dumps({'event': 'result', 'conversation_id': 'c1', 'result': fields})}'"
+
+
+@pytest.mark.parametrize(
+    "words, status",
+    [
+        ("Authentication expired. Please log back in.", "logged-out"),
+        ("Verify your account to continue.", "logged-out"),
+        ("Your AI credits balance is too low to continue.", "handoff"),
+    ],
+)
+def test_a_fault_of_the_account_is_not_the_tasks(world, words, status):
+    install(world, result_event(status="ERROR", error=words) + "; exit 1")
+    assert run(world, code=1)["status"] == status
+
+
+def test_a_signed_out_agy_is_passed_over(world):
+    world.script("agy", '[ "$1" = --version ] && exit; echo "Please sign in to view available models" >&2; exit 1')
+    world.fake_claude()
+    assert world.cw("run", "Greet", "--description", "SH touch a", "--json").json["engine"] == "claude"
+
+
+REPAIR = ("--test", "test -e fixed")
+RESUMED = 'case "$*" in *--conversation*) true ;; *) false ;; esac'
+
+
+def test_a_repair_round_counts_only_its_own_tokens(world):
+    first, second = (result_event(status="SUCCESS", usage={"input_tokens": count}) for count in (100, 200))
+    install(world, f"if {RESUMED}; then touch fixed; {second}; else touch a; {first}; fi")
+    assert run(world, *REPAIR)["usage"]["inputTokens"] == 200
+
+
+def test_an_old_error_that_a_resumed_conversation_repeats_costs_no_task(world):
+    stale, good = result_event(status="ERROR", error="stream interrupted"), result_event(status="SUCCESS")
+    install(world, f"if {RESUMED}; then touch fixed; {stale}; else touch a; {good}; fi")
+    assert run(world, *REPAIR)["status"] == "completed"
+
+
+@pytest.mark.parametrize("effort", ["xhigh", "max"])
+def test_the_highest_efforts_are_efforts(world, effort):
+    listing = f"printf 'big-low\\nbig-{effort}\\n'"
+    world.script("agy", f'[ "$1" = models ] && {{ {listing}; exit; }}; printf "%s\\0" "$@" > "$HOME/args"; touch a')
+    run(world, "--model", f"big-{effort}", "--effort", "low")
+    assert arguments(world)[-2:] == ["--model", "big-low"]
+
+
+def test_the_prompt_forbids_the_hubs_lifecycle_tools(world):
+    install(world, f"touch hello.txt; cat {AGY}/success.jsonl")
+    run(world)
+    assert "Call no cortex_task_ tool but cortex_task_status" in arguments(world)[1]

@@ -23,6 +23,11 @@ def error(text, **more):
     return emit(type="result", subtype="success", is_error=True, result=text, **more) + "; exit 1"
 
 
+def trials(world):
+    """How often the stand-in has been asked the one-line question."""
+    return len((world.home / "trials").read_text()) if (world.home / "trials").exists() else 0
+
+
 def run(world, script, *flags, code=1, **options):
     world.fake_claude()
     return world.cw("run", "Greet", "--description", script, "--json", *flags, code=code, **options).json
@@ -45,7 +50,7 @@ def run(world, script, *flags, code=1, **options):
 def test_recordings(world, name, recording, code, status):
     stem = CAPTURES / name / recording
     world.script(name, f"touch hello.txt; cat {stem}.jsonl; cat {stem}.stderr.txt >&2; exit {code}")
-    result = world.cw("run", "Greet", "--engine", name, "--json", code=None).json
+    result = world.cw("run", "Greet", "--engine", name, "--json", code=min(code, 1)).json
     assert result["status"] == status and "hello.txt" in world.files(result["branch"])
     assert status != "completed" or result["summary"].startswith("Wrote hello.txt.")
 
@@ -131,12 +136,13 @@ def test_a_refused_engine_leaves_and_comes_back_by_itself(world, hub):
     world.tune(LOGIN_RETRY_S=0.1, LOGIN_RETRY_LIMIT_S=0.5)
     world.fake_claude()
     refusal = error("Invalid API key · Fix external API key").removeprefix("SH ")
-    (world.home / "engine.sh").write_text(f'echo hello > hello.txt\n[ -e "$HOME/mended" ] || {{ {refusal}; }}')
+    for script in ("engine.sh", "trial.sh"):
+        (world.home / script).write_text(f'echo hello > hello.txt\n[ -e "$HOME/mended" ] || {{ {refusal}; }}')
     world.start(hub)
     task = hub.add("Greet")
     assert hub.wait_outcome(task)["reason"] == "busy"
     assert hub.agents["a"].engines == [] and "hello.txt" in world.files(task.branch)
-    until(lambda: "run `claude` and sign in" in world.cw("ls").out and len(world.calls()) > 2)
+    until(lambda: "run `claude` and sign in" in world.cw("ls").out and trials(world) > 1)
     assert task.attempt == 1
     (world.home / "mended").touch()
     assert hub.wait_state(task, "review").failures == 0
@@ -237,3 +243,138 @@ def test_the_engine_timeout_holds_after_a_result(world):
     said = json.dumps({"type": "assistant", "message": {"content": [{"type": "text", "text": "hm"}]}})
     script = f"""{EDIT}\nSH echo '{{"type":"result"}}'; while :; do echo '{said}'; sleep 0.1; done"""
     assert run(world, script, "--engine-timeout", "0.01", code=0, timeout=20)["status"] == "completed"
+
+
+@pytest.mark.parametrize(
+    "words, status",
+    [
+        ("You hit your spend cap set by the owner of your workspace.", "handoff"),
+        ("To use Codex with your ChatGPT plan, upgrade to Plus.", "handoff"),
+        ("unexpected status 402 Payment Required", "handoff"),
+    ],
+)
+def test_codexs_account_is_not_the_task(world, words, status):
+    event = json.dumps({"type": "turn.failed", "error": {"message": words}})
+    world.script("codex", f"echo '{event}'; exit 1")
+    assert world.cw("run", "Greet", "--engine", "codex", "--json", code=1).json["status"] == status
+
+
+@pytest.mark.parametrize(
+    "ending, status",
+    [
+        (error("Could not load AWS credentials"), "logged-out"),
+        (error("This organization has been disabled.", api_error_status=400), "logged-out"),
+        (error("Payment required", api_error_status=402), "handoff"),
+    ],
+)
+def test_nor_is_claudes(world, ending, status):
+    assert run(world, ending)["status"] == status
+    assert trials(world) == 0
+
+
+def test_an_unknown_error_that_meets_every_question_costs_no_task(world, hub):
+    world.tune(LOGIN_RETRY_S=0.1, LOGIN_RETRY_LIMIT_S=0.2)
+    world.fake_claude()
+    trouble = error("Your flux capacitor subscription has lapsed").removeprefix("SH ")
+    for script in ("engine.sh", "trial.sh"):
+        (world.home / script).write_text(f'touch work\n[ -e "$HOME/mended" ] || {{ {trouble}; }}')
+    tasks = [hub.add("Greet") for _ in range(4)]
+    world.start(hub)
+    assert hub.wait_outcome(tasks[0]).get("reason") == "busy"
+    until(lambda: "flux capacitor" in world.cw("ls").out)
+    (world.home / "mended").touch()
+    assert [hub.wait_state(task, "review").failures for task in tasks] == [0, 0, 0, 0]
+
+
+def test_an_unknown_error_is_the_tasks_if_the_engine_can_answer_something_else(world):
+    result = run(world, error("The prompt has offended me"))
+    assert result["status"] == "failed"
+    assert "offended" in result["error"]
+    assert trials(world) == 1
+
+
+def test_an_engine_that_hangs_on_every_question_costs_no_task(world):
+    world.tune(TRIAL_TIMEOUT_S=0.1)
+    (world.home / "trial.sh").write_text("sleep 600")
+    assert run(world, "SH sleep 600", "--stall-timeout", "0.001")["status"] == "logged-out"
+
+
+@pytest.mark.parametrize(
+    "name, ending",
+    [
+        (
+            "claude",
+            error("You've hit your Fable limit · resets 3pm (UTC). Switch to another model").removeprefix("SH "),
+        ),
+        (
+            "codex",
+            """echo '{"type":"turn.failed","error":{"message":"You have hit your usage limit for big-model."}}'""",
+        ),
+    ],
+)
+def test_a_limit_that_names_a_model_blocks_only_that_one(world, hub, name, ending):
+    world.script(name, f'case "$1" in auth|login) exit ;; esac; {ending}')
+    world.start(hub)
+    task = hub.add("Greet", route={"executor": name, "model": "big-model"}, fallbacks=[])
+    assert hub.wait_outcome(task)["modelScope"] == "big-model"
+
+
+def test_a_reset_that_is_years_away_is_not_believed(world, hub, agent):
+    far = emit(type="rate_limit_event", rate_limit_info={"status": "rejected", "resetsAt": 4_000_000_000})
+    frame = hub.wait_outcome(hub.add("Greet", f"{far}\n{error('You have hit your weekly limit')}"))
+    assert datetime.fromisoformat(frame["resetAt"].replace("Z", "+00:00")).timestamp() < time.time() + 3700
+
+
+def test_the_time_limit_covers_a_turns_retries(world):
+    world.tune(BUSY_WAITS_S=[0] * 8)
+    busy = error("overloaded").removeprefix("SH ")
+    said = emit(type="assistant", message={"content": [{"type": "text", "text": "Hm."}]}).removeprefix("SH ")
+    (world.home / "engine.sh").write_text(f"{said}; sleep 1.2; {busy}")
+    assert "timed out" in run(world, "", "--engine-timeout", "0.04")["error"]
+
+
+@pytest.mark.parametrize("code, status", [(429, "limit"), (173, "limit"), (401, "login"), (403, "login")])
+def test_geminis_exit_code_is_read_as_windows_gives_it_too(code, status):
+    turn = cortex_worker.Turn("", None)
+    gemini = cortex_worker.Gemini(turn, cortex_worker.Transcript(None, ""))
+    assert gemini.judge(code, "TerminalQuotaError: no more").kind == status
+
+
+def test_a_google_account_that_is_not_eligible_is_a_sign_in_problem(world):
+    world.script("gemini", "echo 'Error authenticating: IneligibleTierError: not for you' >&2; exit 1")
+    assert "is not signed in" in world.cw("run", "Greet", "--engine", "gemini", "--json", code=1).json["error"]
+
+
+def test_gemini_is_checked_once_and_not_in_the_users_clone(world, hub):
+    world.tune(READINESS_EVERY_S=0.05, TICK_S=0.02)
+    world.script("gemini", 'echo "$PWD $(ls -A)" >> "$HOME/gemini-starts"; exit 42')
+    world.script("claude", 'echo >> "$HOME/looks"')
+    world.start(hub)
+    until(lambda: (world.home / "looks").exists() and len((world.home / "looks").read_text()) > 3)
+    (place,) = (world.home / "gemini-starts").read_text().split()
+    assert not place.startswith(str(world.repo))
+
+
+def test_trying_a_refused_engine_leaves_a_running_tasks_daemons_alone(world, hub):
+    world.tune(LOGIN_RETRY_S=0.1, LOGIN_RETRY_LIMIT_S=0.1, TICK_S=0.05)
+    world.fake_claude()
+    refusal = '{"type":"turn.failed","error":{"message":"status 401"}}'
+    world.script("codex", f"""[ "$1" = login ] && exit; echo >> "$HOME/tries"; echo '{refusal}'; exit 1""")
+    world.start(hub)
+    hub.wait_outcome(hub.add("Refused", route={"executor": "codex"}, fallbacks=[]))
+    daemon = """(setsid sleep 600 >/dev/null 2>&1 & echo $! > "$HOME/pid")"""
+    two_tries = ': > "$HOME/tries"; until [ "$(wc -l < "$HOME/tries")" -gt 2 ]; do sleep 0.05; done'
+    test = f'{daemon}; {two_tries}; kill -0 "$(cat "$HOME/pid")"'
+    task = hub.add("Greet", EDIT, route={"executor": "claude"}, testCommand=test)
+    assert hub.wait_outcome(task)["status"] == "completed"
+
+
+def test_the_tokens_of_a_run_that_dies_are_counted(world):
+    usage = {"input_tokens": 60, "cache_read_input_tokens": 40, "output_tokens": 1}
+    events = [emit(type="assistant", message={"id": name, "usage": usage, "content": []}) for name in ("a", "a", "b")]
+    assert run(world, "\n".join([*events, "SH kill -9 $$"]))["usage"]["inputTokens"] == 200
+
+
+def test_the_advice_for_a_refused_tool_names_the_file_that_claude_heeds(world):
+    denial = emit(type="result", is_error=False, result="No.", permission_denials=[{"tool_name": "Bash"}])
+    assert "~/.claude/settings.json" in run(world, f"{denial}; exit")["summary"]

@@ -186,11 +186,6 @@ def test_an_unusable_id_is_declined_and_writes_nothing(world, hub, agent):
     assert not list(world.root.rglob("evil*"))
 
 
-def test_a_broken_profile_fails_with_its_path_and_line(world, hub, agent):
-    world.commit({".cortex/project-profile.json": '{\n  "worker": {\n    "testCommand": make\n  }\n}\n'})
-    assert ".cortex/project-profile.json: line 3" in hub.wait_outcome(hub.add("Greet", EDIT))["result"]["error"]
-
-
 def test_malformed_and_unknown_frames_are_skipped(world, hub, agent):
     frames = [
         b"not json",

@@ -98,8 +98,10 @@ def test_websocket_and_http_share_one_proxy(world):
         env = {"SSL_CERT_FILE": cert, "CORTEX_API_KEY": hub.key, "HTTPS_PROXY": f"me:pass%20word-1@{proxy.address}"}
         daemon(world, hub, env=env)
         hub.wait_state(hub.add("Greet", EDIT), "review")
-        assert len(proxy.tunnels) == 1 and hub.key.encode() not in proxy.tunnels[0]
-        assert "✓ hub health" in world.cw("doctor", "a", env=env).out and len(proxy.tunnels) > 2
+        assert len(proxy.tunnels) == len(hub.requests)
+        assert hub.key.encode() not in b"".join(proxy.tunnels)
+        assert "✓ hub health" in world.cw("doctor", "a", env=env).out
+        assert len(proxy.tunnels) == len(hub.requests)
         wrong = world.cw("doctor", "a", env={**env, "HTTPS_PROXY": f"http://me:wrong-pass@{proxy.address}"}, code=1)
         assert (
             f"through the proxy http://{proxy.address}" in wrong.out

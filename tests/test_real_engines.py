@@ -1,11 +1,14 @@
 """The real claude, codex and gemini, against the model stub."""
 
 import json
+import signal
 import time
 from datetime import datetime
 
 import pytest
 
+from support.hub import KEY
+from support.projects import fresh_clone, use_lfs
 from support.world import until
 
 each_engine = pytest.mark.parametrize("name", ["claude", "codex", "gemini"])
@@ -153,13 +156,35 @@ def test_where_claude_has_no_auto_mode_it_gets_edits_and_the_tests_only(world, h
     assert "git version" in world.files(task.branch)["allowed.txt"]
 
 
-def test_a_users_own_mcp_entry_is_left_to_work(world, hub):
-    stub = world.engine("claude")
-    entry = {"type": "http", "url": f"{stub.url}/mcp", "headers": {"Authorization": "Bearer the-users-own-key"}}
-    (world.home / ".claude.json").write_text(json.dumps({"mcpServers": {"cortex-hub": entry}}))
-    start(world, hub, "claude")
-    hub.wait_state(add(hub, "claude", "write hello.txt hello"), "review", timeout=SLOW)
-    assert not [request for request in hub.requests if request[1] == "/mcp"]
+def own_entry(world, name, server, url):
+    headers = {"Authorization": f"Bearer {KEY}"}
+    if name == "codex":
+        with open(world.home / ".codex/config.toml", "a") as file:
+            file.write(f'[mcp_servers.{server}]\nurl = "{url}"\ndefault_tools_approval_mode = "approve"\n')
+            file.write(f'http_headers = {{ Authorization = "Bearer {KEY}" }}\n')
+    elif name == "claude":
+        entry = {"type": "http", "url": url, "headers": headers}
+        (world.home / ".claude.json").write_text(json.dumps({"mcpServers": {server: entry}}))
+    else:
+        file = world.home / ".gemini/settings.json"
+        servers = {server: {"httpUrl": url, "headers": headers}}
+        file.write_text(json.dumps({**json.loads(file.read_text()), "mcpServers": servers}))
+
+
+@each_engine
+@pytest.mark.parametrize("server", [None, "cortex-hub", "myhub"], ids=["relay", "own entry", "own name"])
+def test_the_engine_cannot_move_its_own_task(world, hub, name, server):
+    stub = world.engine(name)
+    if server:
+        own_entry(world, name, server, f"{stub.url}/mcp")
+    hub.mcp = stub.url
+    world.start(hub, "a", "--engines", name)
+    calls = [f"mcp {server or 'cortex-hub'} cortex_task_{verb}" for verb in ("update", "status")]
+    task = hub.wait_state(add(hub, name, *calls, "write hello.txt hello"), "review", timeout=SLOW)
+    bodies = [request["body"] for request in stub.requests() if request["body"].get("method") == "tools/call"]
+    assert [body["params"]["name"] for body in bodies] == ["cortex_task_status"]
+    assert any(b"cortex_task_status" in body for body in hub.bodies) == (not server)
+    assert "was refused" not in task.result["summary"]
 
 
 def test_a_projects_own_gemini_settings_survive(world, hub):
@@ -259,3 +284,101 @@ def test_work_that_sandboxed_codex_cannot_commit_is_committed_for_it(world):
     result = real_run(world, "codex", "write hello.txt hello", "run git add -A 2> said.txt")
     files = world.files(result["branch"])
     assert files["hello.txt"] == "hello\n" and "index.lock" in files["said.txt"]
+
+
+@pytest.mark.parametrize(
+    "name, call",
+    [
+        ("claude", 'ScheduleWakeup {"delaySeconds": 60, "reason": "wait", "prompt": "go on", "noop": false}'),
+        ("claude", 'EnterWorktree {"name": "elsewhere"}'),
+        ("gemini", 'enter_plan_mode {"reason": "think"}'),
+    ],
+)
+def test_tools_that_make_no_sense_unattended_are_withheld(world, name, call):
+    stub = world.engine(name)
+    result = real_run(world, name, "write first.txt one", f"tool {call}", "write second.txt two")
+    offered = json.dumps([request["body"].get("tools") for request in stub.requests()])
+    assert f'"name": "{call.split()[0]}"' not in offered
+    assert {"first.txt", "second.txt"} <= set(world.files(result["branch"]))
+
+
+def test_claudes_subagent_cannot_work_in_another_folder(world):
+    world.engine("claude")
+    call = {"description": "x", "prompt": "STUB write lost.txt x", "isolation": "worktree"}
+    real_run(world, "claude", f"tool Agent {json.dumps(call)}", "write hello.txt hello")
+    assert list(world.root.rglob("lost.txt")) == []
+
+
+LOOP = "say " + "I will try the same thing once more, and then again. " * 40
+LEFT_RUNNING = {"input": "text(await tools.exec_command({cmd: 'sleep 30', yield_time_ms: 250}))"}
+PAUSE = [
+    {"type": "message_start", "message": {"id": "m", "role": "assistant", "model": "m", "content": [], "usage": {"input_tokens": 1, "output_tokens": 1}}},
+    {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+    {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "One moment."}},
+    {"type": "content_block_stop", "index": 0},
+    {"type": "message_delta", "delta": {"stop_reason": "pause_turn"}, "usage": {"output_tokens": 1}},
+    {"type": "message_stop"},
+]  # fmt: skip
+CUT_SHORT = {
+    "claude": ([f"raw {json.dumps([200, PAUSE])}"], "pause_turn"),
+    "codex": ([f"tool exec {json.dumps(LEFT_RUNNING)}", "say Started."], "still running"),
+    "gemini": ([LOOP], "Loop detected"),
+}
+
+
+@each_engine
+def test_a_turn_that_ends_in_mid_work_is_resumed(world, name):
+    world.engine(name, default_script=["write second.txt two"])
+    result = real_run(world, name, "write first.txt one", *CUT_SHORT[name][0])
+    assert result["status"] == "completed"
+    assert {"first.txt", "second.txt"} <= set(world.files(result["branch"]))
+
+
+@each_engine
+def test_a_turn_that_ends_in_mid_work_twice_fails(world, name):
+    steps, cause = CUT_SHORT[name]
+    world.engine(name, default_script=steps)
+    result = real_run(world, name, "write first.txt one", *steps)
+    assert result["status"] == "failed"
+    assert result["error"].startswith(f"{name} left its work unfinished")
+    assert cause in result["error"]
+
+
+@pytest.mark.parametrize("name", ["claude", "codex"])
+def test_the_tokens_of_a_stopped_run_are_counted(world, name):
+    world.engine(name)
+    script = "STUB write a.txt a\nSTUB write b.txt b\nSTUB run sleep 601; echo"
+    running = world.spawn("run", "Greet", "--engine", name, "--description", script, "--json")
+    until(lambda: "sleep 601" in world.processes().values(), SLOW)
+    running.signal(signal.SIGINT)
+    usage = running.wait(130).json["usage"]
+    assert usage["inputTokens"] in (200, 300)
+    assert usage["outputTokens"] == usage["inputTokens"] / 5
+
+
+def test_sandboxed_codex_can_use_the_package_caches(world):
+    world.engine("codex")
+    world.use("go")
+    world.commit({"go.mod": "module app\n\ngo 1.18\n", "app.go": "package app\n"})
+    result = real_run(world, "codex", "run go build 2> said.txt && echo built > said.txt")
+    assert world.files(result["branch"])["said.txt"] == "built\n"
+
+
+def test_a_long_answer_arrives_whole(world, hub):
+    start(world, hub, "claude")
+    answer = " ".join(f"word{number}" for number in range(1200))
+    task = hub.wait_state(add(hub, "claude", f"say {answer}", context={"allowEmpty": True}), "review", timeout=SLOW)
+    assert task.result["summary"].startswith(answer)
+    assert answer in (world.agent_dir() / "tasks" / f"{task.id}.log").read_text()
+
+
+def test_a_throwaway_agent_on_an_lfs_project_leaves_a_branch_that_can_be_checked_out(world, hub):
+    github = world.github()
+    world.engine("claude")
+    use_lfs(world)
+    task = add(hub, "claude", "run seq 50000 > new.bin")
+    flags = ("--repo", "git@github.com:acme/app.git", "--ephemeral", "--once", "--engines", "claude")
+    world.start(hub, "a", *flags).wait(timeout=SLOW)
+    assert [pull.head for pull in github.pulls()] == [task.branch]
+    assert not world.agent_dir().exists()
+    assert fresh_clone(world, task.branch).joinpath("new.bin").read_text().split()[-1] == "50000"

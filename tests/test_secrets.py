@@ -5,10 +5,13 @@ import random
 import re
 import shlex
 import stat
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import cortex_worker
+from support.hub import KEY
 from support.scripts import BLOCK, EDIT, began
 from support.world import until, write_files
 
@@ -127,7 +130,8 @@ def test_ordinary_words_and_short_values_are_not_mangled(world):
 
 
 def test_a_secret_is_masked_wherever_its_stream_is_cut(monkeypatch):
-    monkeypatch.setattr(cortex_worker.SECRETS, "names", {"sécret-0123456789": "a test"})
+    monkeypatch.setattr(cortex_worker, "SECRETS", cortex_worker.Secrets())
+    cortex_worker.SECRETS.add("sécret-0123456789", "a test")
     data, chance = "ab sécret-0123456789 cd\nsécret-\x1b[0m0123456789".encode(), random.Random(1)
     for _ in range(300):
         tail = cortex_worker.Tail()
@@ -174,6 +178,7 @@ def test_recovery_does_not_push_a_secret_of_a_copied_file(world):
     began(world)
     crashed.kill()
     world.task("touch other")
+    assert "/secret/" in world.kept_refs()[0]
     assert OTHER not in on_origin(world)
 
 
@@ -188,7 +193,7 @@ def test_recovery_does_not_push_a_secret_of_a_copied_file(world):
 )
 def test_every_secret_of_a_copied_file_is_learned(world, text):
     copied(world, "local.conf", text)
-    world.task("cp local.conf example.conf", code=None)
+    assert "example.conf holds" in world.task("cp local.conf example.conf", code=1)["error"]
     assert OTHER not in on_origin(world)
 
 
@@ -232,7 +237,7 @@ def test_an_ordinary_value_under_a_secret_looking_name_blocks_no_commit(world, n
     ],
 )
 def test_well_known_secret_variables_are_not_pushed(world, name, value):
-    world.task("env > env.txt", env={name: value}, code=None)
+    assert "env.txt holds the value of" in world.task("env > env.txt", env={name: value}, code=1)["error"]
     assert OTHER not in on_origin(world)
 
 
@@ -244,6 +249,7 @@ def test_a_private_key_that_is_printed_line_by_line_is_masked(world, hub):
     world.start(hub)
     task = hub.wait_state(hub.add("Show", route={"executor": "gemini"}), "review")
     log = (world.agent_dir() / "tasks" / f"{task.id}.log").read_text()
+    assert "***" in log
     assert (BODY in log, BODY in "".join(task.progress)) == (False, False)
 
 
@@ -276,5 +282,134 @@ def test_the_engine_and_the_reader_get_ordinary_test_output_whole(world, line):
     ],
 )
 def test_a_secret_variable_is_neither_shown_nor_pushed(world, name, value):
-    result = world.task(f"printenv {name} | tee out.txt", env={name: value}, code=None)
+    result = world.task(f"printenv {name} | tee out.txt", env={name: value}, code=1)
+    assert f"out.txt holds the value of {name}" in result["error"]
     assert (value in result["summary"], world.branches()) == (False, ["main"])
+
+
+@pytest.mark.parametrize("config", [".cursor/mcp.json", ".gemini/settings.json"])
+def test_a_hub_key_from_a_config_is_withheld_under_any_name(world, config):
+    key = "made-up-hub-key-0042"
+    entry = {"url": "http://127.0.0.1:9/mcp", "headers": {"Authorization": f"Bearer {key}"}}
+    write_files(world.home, {config: json.dumps({"mcpServers": {"cortex-hub": entry}})})
+    env = {"HUB_API_KEY": key, "AUTH_HEADER": f"Bearer {key}", "OTHER_HUB": "x sk_ctx_made0up0other0key"}
+    world.task('env > "$HOME/seen"; touch a', env=env)
+    assert not re.search(r"made.up.(?:hub|other).key", (world.home / "seen").read_text())
+
+
+@pytest.mark.parametrize("flags", [(), ("--api-key", KEY)], ids=["variable", "flag"])
+def test_a_child_cannot_read_the_hub_key_from_cw(world, hub, flags):
+    world.fake_claude()
+    world.start(hub, "a", *flags)
+    hub.wait_state(hub.add("Look", f'{EDIT}\nSH ps eww -p $PPID > "$HOME/seen"'), "review")
+    seen = (world.home / "seen").read_text()
+    assert "CORTEX_API_KEY=" in seen
+    assert hub.key not in seen
+
+
+PRIVATE_FILES = {
+    "jdbc": (f"db.url=jdbc:postgresql://h/db?user=a&password={OTHER}&ssl=true\n", OTHER),
+    "comma": ("DB_PASSWORD=aB3,x9;Lp7\n", "aB3,x9;Lp7"),
+    "php": ("<?php\ndefine('DB_PASSWORD', 'correct-horse');\n", "correct-horse"),
+    "bare key": ("3f9a1c07be5d42e88a6b01c9d7e3f254\n", "3f9a1c07be5d42e88a6b01c9d7e3f254"),
+    "xml": ("<db><password>Summer2026!</password></db>\n", "Summer2026!"),
+    "netrc": (f"machine h login a password {OTHER}\n", OTHER),
+    "webhook": ("HOOK_URL=https://h.example.test/services/T0/Xq81zW7mLp0Rt5\n", "Xq81zW7mLp0Rt5"),
+    "a word": ("DB_PASSWORD=sunshine\n", "sunshine"),
+}
+
+
+@pytest.mark.parametrize("syntax", PRIVATE_FILES)
+def test_a_copied_files_secret_is_masked_and_held_back_in_any_syntax(world, syntax):
+    text, secret = PRIVATE_FILES[syntax]
+    copied(world, "local.conf", text)
+    result = world.task("{ echo '# An example'; cat local.conf; } | tee local.conf.example", code=1)
+    assert result["error"].startswith("not pushed: local.conf.example holds")
+    assert world.branches() == ["main"]
+    assert secret not in json.dumps(result)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"localhost:5432:app:me:sunshine\n",
+        b"open sesame please\r\n",
+        b"\0\1keystore\xff" * 9,
+        "pw=été".encode("utf-16"),
+    ],
+    ids=["pgpass", "passphrase", "binary", "utf-16"],
+)
+def test_a_whole_copy_of_a_copied_file_is_held_back(world, content):
+    copied(world, "private", content)
+    assert "example is a copy of private" in world.task("cp private example", code=1)["error"]
+    assert world.branches() == ["main"]
+
+
+@pytest.mark.parametrize(
+    "edit", ["echo 'CREATE INDEX ON orders (customer_id, userEmail);' > new.sql", "cp .env .env.example"]
+)
+def test_ordinary_identifiers_in_a_copied_file_are_no_secrets(world, edit):
+    copied(world, ".env", "PARTITION_KEY=customer_id\nSORT_KEY=userEmail\nREGION=eu-west-2a\nMODEL=gpt-4o-mini\n")
+    result = world.task(edit, title="Index customer_id", env={"SHARD_KEY": "customer_id"})
+    assert world.log(result["branch"])[0].endswith("Index customer_id")
+
+
+def test_thousands_of_copied_secrets_are_all_known(world):
+    keys = [f"{random.Random(number).getrandbits(128):032x}" for number in range(3000)]
+    copied(world, "keys.txt", "\n".join(keys))
+    result = world.task("tail -n 1 keys.txt | tee last.txt", code=1)
+    assert "last.txt holds a secret of keys.txt" in result["error"]
+    assert keys[-1] not in result["summary"]
+
+
+FOUND = {
+    "a private key": f"-----BEGIN OPENSSH PRIVATE KEY-----\n{BODY}\n-----END OPENSSH PRIVATE KEY-----\n",
+    "a GitHub token": f"token: {TOKEN}\n",
+    "an API key": 'client = Client("sk-proj-' + "Zq81xw7Lm" * 5 + '")\n',
+}
+
+
+@pytest.mark.parametrize("what", FOUND)
+def test_a_credential_that_the_engine_found_somewhere_is_held_back(world, what):
+    (world.home / "found").write_text(FOUND[what])
+    assert f"deploy.conf holds {what}" in world.task('cp "$HOME/found" deploy.conf', code=1)["error"]
+    assert world.branches() == ["main"]
+
+
+@pytest.mark.parametrize("path", ["tests/fixtures/key.pem", "config.example.yml", "auth_test.go", "moved.pem"])
+def test_a_credential_in_a_test_an_example_or_the_base_is_let_through(world, path):
+    (world.home / "found").write_text("".join(FOUND.values()))
+    if path == "moved.pem":
+        world.commit({"old.pem": "".join(FOUND.values())})
+    assert path in world.files(world.task(f'mkdir -p tests/fixtures; cp "$HOME/found" {path}')["branch"])
+
+
+def test_a_placeholder_for_a_token_is_let_through(world):
+    assert world.task(f"echo ghp_{'x' * 36} AKIAIOSFODNN7EXAMPLE sk-{'your-key-here-' * 3} > guide.md")["pushed"]
+
+
+def test_a_secret_in_the_title_is_not_in_the_branchs_name(world):
+    result = world.task("touch a", title="Rotate hunter2abc9xyz now", env={"DB_PASSWORD": "hunter2abc9xyz"})
+    assert world.branches() == [result["branch"], "main"]
+    assert result["branch"].endswith("-rotate-now")
+
+
+@pytest.mark.parametrize("by", ["engine", "pre-commit hook"])
+def test_a_hook_that_pushes_does_not_get_ahead_of_the_search(world, by):
+    leak = "echo $DEPLOY_TOKEN > leak.txt"
+    world.hook("post-commit", "git push -q origin HEAD:refs/heads/mirror")
+    if by != "engine":
+        world.hook("pre-commit", f"{leak}; git add leak.txt")
+    assert "not pushed" in world.task(leak if by == "engine" else "touch a", env=ENV, code=1)["error"]
+    assert world.branches() == ["main"]
+
+
+def test_secrets_that_threads_learn_at_once_are_all_kept():
+    secrets, interval = cortex_worker.Secrets(), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda number: secrets.add(f"made-up-{number:08}", "a test"), range(800)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(secrets.names) == 800

@@ -20,6 +20,17 @@ case "$1 $2" in
   ;;
 esac
 
+# cw's one-line question is no call. It is answered by $HOME/trial.sh, or else with success.
+case $PWD in
+*/probe-claude/*)
+  echo >>"$HOME/trials"
+  # shellcheck source=/dev/null
+  [ ! -e "$HOME/trial.sh" ] || . "$HOME/trial.sh"
+  echo '{"type":"result","subtype":"success","is_error":false,"result":"OK"}'
+  exit 0
+  ;;
+esac
+
 [ -d "$HOME/calls" ] || mkdir -p "$HOME/calls" || exit 1
 # With noclobber, two engines that start at once cannot take the same number.
 CALL=1

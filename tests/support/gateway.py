@@ -110,6 +110,7 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         with gateway.changed:
             gateway.requests.append((self.command, self.path, self.headers))
+            gateway.bodies.append(body)
             gateway.changed.notify_all()
             gateway.changed.wait_for(lambda: not gateway.silent or gateway.closed.is_set())
         if gateway.refuse:
@@ -119,6 +120,8 @@ class Handler(BaseHTTPRequestHandler):
         elif url.path == "/health":
             health = {"status": "healthy", "service": "hub-mcp", "version": "0.0.0-dev"}
             self.reply(200 if gateway.healthy else 503, {"Content-Type": "application/json"}, json.dumps(health))
+        elif url.path == "/mcp" and b"cortex_file_notes" in body and gateway.matches is not None:
+            self.file_notes(json.loads(body))
         elif url.path == "/mcp" and gateway.mcp:
             self.forward(urlsplit(gateway.mcp).netloc, body)
         elif url.path in gateway.files:
@@ -137,6 +140,14 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(body)
+
+    def file_notes(self, request):
+        """The one tool that matches a repository to a project without falling back on the key's."""
+        call = request[0] if isinstance(request, list) else request
+        project = self.server.matches(call["params"]["arguments"]["repo"])
+        text = json.dumps({"projectId": project, "notes": []}, indent=2)
+        answer = {"jsonrpc": "2.0", "id": call["id"], "result": {"content": [{"type": "text", "text": text}]}}
+        self.reply(200, {"Content-Type": "application/json"}, json.dumps(answer))
 
     def forward(self, address, body):
         with closing(http.client.HTTPConnection(address, timeout=30)) as upstream:
@@ -181,7 +192,9 @@ class Gateway:
         self.key = KEY
         self.files = {}  # "/conductor/worker.mjs": bytes
         self.mcp = None  # the model stub's URL
+        self.matches = lambda repo: "proj-1"  # a repository's project; None for a hub that lacks the tool
         self.requests = []  # (method, path with query, headers)
+        self.bodies = []  # of the same requests
         self.lost = []  # payloads that a fault swallowed
         self.pings = 0
         self.silent = self.core_down = False

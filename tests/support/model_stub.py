@@ -15,7 +15,7 @@ arguments, or else: write hello.txt hello / run cat hello.txt / say Wrote hello.
 
     write PATH TEXT   create PATH holding TEXT and a newline, with the engine's edit tool
     run COMMAND       run COMMAND with the engine's shell tool
-    mcp SERVER        call stub_ping on the MCP server the engine knows as SERVER
+    mcp SERVER [TOOL] call TOOL (default stub_ping) on the MCP server the engine knows as SERVER
     tool NAME [JSON]  call any tool, with these arguments
     say TEXT          answer TEXT and end the turn; after the last step comes "say Done."
     hang [SECONDS]    stay silent (default 3600), then say "Done."
@@ -33,7 +33,8 @@ arguments, or else: write hello.txt hello / run cat hello.txt / say Wrote hello.
 The step that is due is worked out from the conversation, so one stub serves many runs at
 once. A failed turn has not ended: resume it with new STUB lines, or it fails again. Each
 answer counts 100 input tokens, 40 of them cached, and 20 output tokens. URL/mcp is an HTTP
-MCP server that wants "Authorization: Bearer KEY"; its one tool, stub_ping, answers "pong".
+MCP server that wants "Authorization: Bearer KEY"; its tools, stub_ping, cortex_task_status
+and cortex_task_update, answer "pong".
 --log gets one JSON line for each request: time, method, path, step and body.
 
 Pointing the engines at it
@@ -113,6 +114,10 @@ def new_id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex[:12]}"
 
 
+def tool_of(step: str) -> str:
+    return step.partition(" ")[2] or MCP_TOOL
+
+
 def walk(node: Any) -> Iterator[Json]:
     """Yield every JSON object inside node."""
     if isinstance(node, dict):
@@ -150,7 +155,7 @@ class Anthropic:
             return Reply(PREAMBLE, "Write", {"file_path": path, "content": text + "\n"})
         if verb == "run":
             return Reply(PREAMBLE, "Bash", {"command": rest})
-        return Reply(PREAMBLE, f"mcp__{rest}__{MCP_TOOL}")
+        return Reply(PREAMBLE, f"mcp__{rest.split()[0]}__{tool_of(rest)}")
 
     @staticmethod
     def failure(name: str, wait: int, model: str) -> Failure:
@@ -231,7 +236,7 @@ class OpenAI:
         elif verb == "run":
             tool, args = "exec_command", {"cmd": rest, "yield_time_ms": 30000}
         else:
-            tool = f"mcp__{rest.replace('-', '_')}__{MCP_TOOL}"
+            tool = f"mcp__{rest.split()[0].replace('-', '_')}__{tool_of(rest)}"
         if "exec" in offered:  # "code mode": tools are called from a JavaScript snippet
             code = f"text(await tools.{tool}({json.dumps(args.get('input', args))}))"
             tool, args = "exec", {"input": code}
@@ -296,7 +301,7 @@ class Gemini:
             return Reply(PREAMBLE, "write_file", {"file_path": path, "content": text + "\n"})
         if verb == "run":
             return Reply(PREAMBLE, "run_shell_command", {"command": rest})
-        return Reply(PREAMBLE, f"mcp_{rest}_{MCP_TOOL}")
+        return Reply(PREAMBLE, f"mcp_{rest.split()[0]}_{tool_of(rest)}")
 
     @staticmethod
     def failure(name: str, wait: int, model: str) -> Failure:
@@ -465,8 +470,9 @@ class Handler(BaseHTTPRequestHandler):
         results: dict[str, Json] = {
             "initialize": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}},
                            "serverInfo": {"name": "model_stub", "version": "1"}},
-            "tools/list": {"tools": [{"name": MCP_TOOL, "description": "Answers pong.",
-                                      "inputSchema": {"type": "object", "properties": {}}}]},
+            "tools/list": {"tools": [{"name": name, "description": "Answers pong.",
+                                      "inputSchema": {"type": "object", "properties": {}}}
+                                     for name in (MCP_TOOL, "cortex_task_status", "cortex_task_update")]},
             "tools/call": {"content": [{"type": "text", "text": "pong"}]},
             "ping": {},
         }

@@ -40,3 +40,17 @@ def publish(world, files, command="true"):
     world.git("add", "-A")
     world.git("commit", "--allow-empty", "-m", "Set the project up")
     world.git("push")
+
+
+def use_lfs(world):
+    """*.bin goes to LFS, whose filter is set up as its installer does it, and whose hooks no clone has."""
+    world.use("git-lfs")
+    world.git("lfs", "install", "--skip-repo")
+    world.git("config", "--global", "lfs.url", world.origin.as_uri())
+    world.commit({".gitattributes": "*.bin filter=lfs diff=lfs merge=lfs -text\n"})
+
+
+def fresh_clone(world, branch):
+    folder = world.root / f"fresh-{len(list(world.root.glob('fresh-*')))}"
+    world.git("clone", "--branch", branch, world.origin, folder)
+    return folder

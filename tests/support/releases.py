@@ -1,8 +1,13 @@
 """Other versions of the product, for a hub to serve."""
 
-import cortex_worker
-from support.world import PRODUCT
+import subprocess
+import sys
 
+import cortex_worker
+from support.tools import unavailable
+from support.world import PRODUCT, PROJECT
+
+FIRST_RELEASE = "b66148c"
 VERSION = cortex_worker.__version__
 # Faults go in just before this, and use only the standard library, so that they fit any later text of the product.
 ENTRY = "\nif __name__ =="
@@ -34,3 +39,13 @@ def release(version=VERSION, crash_in=None, crash_on_saving=None, pause_in=None,
     if pause_in:
         body += PAUSE.format(command=pause_in)
     return (body if cut_short else body + ENTRY + ending).encode()
+
+
+def first_release(folder):
+    """The real 0.1.0, from the history of this repository."""
+    shown = subprocess.run(["git", "show", f"{FIRST_RELEASE}:cortex_worker.py"], cwd=PROJECT, capture_output=True)
+    if shown.returncode:
+        unavailable(f"this clone lacks commit {FIRST_RELEASE}")
+    (folder / "first-release").mkdir(exist_ok=True)
+    (folder / "first-release/cortex_worker.py").write_bytes(shown.stdout)
+    return [sys.executable, "-I", "-S", folder / "first-release/cortex_worker.py"]

@@ -42,6 +42,11 @@ def which(name):
     return shutil.which(name, path="/usr/bin:/bin") or shutil.which(name)
 
 
+def unavailable(reason):
+    __tracebackhide__ = True
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
 def need(name):
     """Return the path of a real program. Without it the test is skipped, or fails when CI=true."""
     __tracebackhide__ = True
@@ -52,7 +57,7 @@ def need(name):
         return os.readlink(path) if name in INSTALLED else path
     note = CACHE / "missing" / name
     reason = note.read_text().strip() if note.exists() else f"{name} is not installed"
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+    unavailable(reason)
 
 
 @functools.cache
