@@ -210,7 +210,9 @@ def test_extra_flags_and_another_mode_and_binary(world):
         "CORTEX_CLAUDE_MODE": "plan",
     }
     world.cw("run", "Greet", "--description", EDIT, env=env)
-    assert world.calls()[0].args[-4:] == ["--permission-mode", "plan", "--append-system-prompt", "be brief"]
+    args = world.calls()[0].args
+    assert args[args.index("--permission-mode") + 1] == "plan"
+    assert args[-2:] == ["--append-system-prompt", "be brief"]
 
 
 def test_the_heartbeat_names_the_last_step(world, hub):
