@@ -65,6 +65,21 @@ def agent(world, hub):
 
 
 @pytest.fixture
+def quick(world, hub):
+    """An agent whose waits are short."""
+    world.tune(
+        RECONNECT_WAIT_S=0.05,
+        RECONNECT_WAIT_LIMIT_S=0.2,
+        TICK_S=0.05,
+        SICK_RETRY_S=0.1,
+        FETCH_WAITS_S=[],
+        READINESS_EVERY_S=0.5,
+    )
+    world.fake_claude()
+    return world.start(hub)
+
+
+@pytest.fixture
 def served(world, hub):
     """A hub that serves this release, and a machine that can fetch it."""
     world.use("python3", "curl")

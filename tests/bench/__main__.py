@@ -5,10 +5,11 @@ import platform
 import subprocess
 import sys
 
-from bench import goals, soak, survey
+from bench import goals, paired, soak, survey
 
 GROUPS = {
     "goals": goals.rows,
+    "paired": paired.rows,
     "tasks": survey.tasks,
     "installs": survey.installs,
     "commands": survey.commands,

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from support.hub import Hub
+from support.releases import first_release
 from support.tools import CACHE
 from support.world import World, write_files
 
@@ -57,7 +58,7 @@ def status_mib(pid, field="VmRSS"):
 
 
 class Bench(ExitStack):
-    def __init__(self, files, tls=False, tools=(), prepare="true"):
+    def __init__(self, files, tls=False, tools=(), prepare="true", as_first_release=False):
         super().__init__()
         world = self.world = self.enter_context(World(self.enter_context(tempfile.TemporaryDirectory(prefix="bench"))))
         world.env.update({name: os.environ[name] for name in NETWORK_SETTINGS if name in os.environ})
@@ -77,7 +78,10 @@ class Bench(ExitStack):
             )
         self.hub, self.numbers = self.enter_context(Hub(tls=pair)), itertools.count()
         world.script("claude", INSTANT_ENGINE)
-        world.cw("install")
+        if as_first_release:
+            world.run(*first_release(world.root), "install")
+        else:
+            world.cw("install")
         self.launcher = str(world.home / ".local/bin/cw")
         self.cw("version")
 

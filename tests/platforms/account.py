@@ -10,8 +10,10 @@ import signal
 import tempfile
 from pathlib import Path
 
+from support.process import until
+
 from .process import Process, checked, proc_files
-from .rig import Rig, wait_for
+from .rig import Rig
 from .tools import SYSTEM_PATH, program, require_root
 
 # The account's PATH holds the programs of these Debian packages, and the few named after them.
@@ -48,7 +50,7 @@ class Account(Rig):
         options = ["--create-home", "--home-dir", self.home, "--shell", "/bin/bash", "--no-log-init"]
         system("useradd", "--uid", self.uid, "--user-group", *options, self.name)
         self._cleanup.callback(system, "userdel", self.name)
-        self._cleanup.callback(wait_for, self._end_processes, f"the processes of {self.name} to end")
+        self._cleanup.callback(until, self._end_processes)
         self.gid = pwd.getpwnam(self.name).pw_gid
         self.shared.mkdir()
         os.chown(self.shared, self.uid, self.gid)

@@ -1,8 +1,9 @@
-"""What the rigs share: their life cycle, waiting, and local servers."""
+"""What the rigs share: their life cycle, and local servers."""
 
 import contextlib
 import socket
-import time
+
+from support.process import until
 
 from .process import Process
 
@@ -27,18 +28,10 @@ class Rig:
     def _serve(self, argv, env, ready, **options):
         """Starts a server and waits until `ready()` is true."""
         server = self._spawn(argv, env, **options)
-        wait_for(lambda: server.poll() is not None or ready(), f"{argv[0]} to start")
+        until(lambda: server.poll() is not None or ready(), 30)
         if server.poll() is not None:
             raise RuntimeError(f"{argv[0]} exited {server.poll()}:\n{server.stdout}{server.stderr}")
         return server
-
-
-def wait_for(condition, what, timeout=30):
-    deadline = time.monotonic() + timeout
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {timeout} s for {what}")
-        time.sleep(0.02)
 
 
 def free_port():

@@ -4,9 +4,12 @@ import os
 import tempfile
 from pathlib import Path
 
+from support.process import until
+from support.tools import unavailable
+
 from .process import Process, proc_file
-from .rig import Rig, wait_for
-from .tools import SYSTEM_PATH, program, require_root, unavailable
+from .rig import Rig
+from .tools import SYSTEM_PATH, program, require_root
 
 MANAGER = "/lib/systemd/systemd"
 JOIN_CGROUP = 'echo $$ >"$0/cgroup.procs" && exec "$@"'
@@ -52,13 +55,13 @@ class UserSystemd(Rig):
         unshare = [program("unshare"), "--cgroup", "--mount", "--pid", "--fork", "--kill-child"]
         command = ["sh", "-c", JOIN_CGROUP, self.cgroup, *unshare, "--mount-proc", "bash", "-c", INIT]
         outer = self._spawn(command, self.env)
-        wait_for(lambda: "ready" in outer.stdout or outer.poll() is not None, "systemd to start")
+        until(lambda: "ready" in outer.stdout or outer.poll() is not None, 30)
         if outer.poll() is not None:
             raise RuntimeError(f"systemd did not start:\n{outer.stderr}")
         self._init = int(proc_file(outer.pid, f"task/{outer.pid}/children"))
 
     def _remove_cgroup(self):
-        wait_for(lambda: "populated 0" in (self.cgroup / "cgroup.events").read_text(), "systemd to end")
+        until(lambda: "populated 0" in (self.cgroup / "cgroup.events").read_text(), 30)
         for folder, _, _ in os.walk(self.cgroup, topdown=False):
             os.rmdir(folder)
 

@@ -52,7 +52,8 @@ def test_from_the_piped_line_to_a_task_an_update_a_bad_update_and_uninstall(tmp_
         assert "#!/usr/bin/env node" in sh(f"curl -fsS {nginx.url}/conductor/worker.mjs")
         sh(".local/bin/cw uninstall -y; rm -f .bash_history")
         until(lambda: not account.pids())
-        assert sh(SNAPSHOT) == before and hub.key not in nginx.access_log.read_text()
+        assert sh(SNAPSHOT) == before
+        assert hub.key not in nginx.access_log.read_text()
 
 
 @pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])

@@ -23,17 +23,20 @@ def one_line(hub, words):
 
 
 def test_it_keeps_to_the_syntax_of_5_1():
-    assert pwsh.syntax_problems(SCRIPT) == [] and SCRIPT.read_bytes().isascii()
+    assert pwsh.syntax_problems(SCRIPT) == []
+    assert SCRIPT.read_bytes().isascii()
 
 
 def test_the_one_line_starts_an_agent_and_leaves_the_shell_open(world, hub, shell):
     done = shell("-Command", one_line(hub, f"start a -d --engines claude,codex --hub {hub.url}"))
-    assert "This machine is ready" in done.stdout and done.stdout.endswith("alive 0\n"), done
+    assert "This machine is ready" in done.stdout, done
+    assert done.stdout.endswith("alive 0\n"), done
     hub.wait_state(hub.add("Greet", EDIT), "review")
     assert (world.status()["version"], world.status()["engines"]) == ("9.0.0", ["claude", "codex"])
     hub.files["/conductor/worker.mjs"] = b"<html>"
     done = shell("-Command", one_line(hub, "status nobody"))
-    assert "using the installed copy" in done.stderr and done.stdout.endswith("alive 1\n")
+    assert "using the installed copy" in done.stderr
+    assert done.stdout.endswith("alive 1\n")
 
 
 def test_from_a_file_it_takes_the_copy_beside_it_and_passes_the_exit_code_on(shell):
@@ -46,7 +49,8 @@ def test_a_python_that_only_advertises_is_passed_over(world, shell):
     assert shell("-File", SCRIPT, "version").returncode == 0
     (world.bin / "python3").unlink()
     done = shell("-File", SCRIPT, "version")
-    assert done.returncode == 1 and "winget install" in done.stderr
+    assert done.returncode == 1
+    assert "winget install" in done.stderr
 
 
 def test_a_script_that_is_cut_off_does_nothing(world, hub, shell):

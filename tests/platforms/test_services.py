@@ -46,13 +46,12 @@ def test_the_service_works_restarts_after_a_crash_and_obeys_cw(world, hub, insid
     inside("cw", "stop", "a")
     until(lambda: unit_state(inside) == "inactive")
     inside("cw", "restart", "a", "--capabilities", "backend")
-    assert (
-        unit_state(inside) == "active"
-        and hub.agents["a"].capabilities == ["backend"]
-        and "connected" in inside("cw", "ls")
-    )
+    assert unit_state(inside) == "active"
+    assert hub.agents["a"].capabilities == ["backend"]
+    assert "connected" in inside("cw", "ls")
     inside("cw", "service", "uninstall", "a")
-    assert "stopped" in inside("cw", "ls") and not (world.home / ".config").exists()
+    assert "stopped" in inside("cw", "ls")
+    assert not (world.home / ".config").exists()
 
 
 def test_it_does_not_restart_after_a_refusal(hub, inside):

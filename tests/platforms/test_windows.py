@@ -46,7 +46,9 @@ class Machine:
     def run(self, *argv, code=0):
         done = self.windows.run(list(argv), cwd=self.repo, env=self.env, timeout=120)
         said = done.stdout + done.stderr
-        assert done.returncode == code and "Traceback" not in said and "a bug in cw" not in said, said
+        assert done.returncode == code, said
+        assert "Traceback" not in said, said
+        assert "a bug in cw" not in said, said
         return done.stdout
 
     def start(self):
@@ -69,13 +71,16 @@ def test_hub_tasks_through_a_cmd_shim_then_stop(world, hub, machine):
     saving = "PY open('prompt.txt', 'wb').write(prompt.encode()); os.chmod('prompt.txt', 0o444)"
     task = hub.add('Say "hi" & %OS%', f"{text}{saving}", testCommand='if exist "prompt.txt" (echo found) else (exit 1)')
     assert hub.wait_outcome(task, timeout=90)["status"] == "completed"
-    assert text in world.files(task.branch)["prompt.txt"] and world.log(task.branch)[0] == 'T1: Say "hi" & %OS%'
-    assert task.result["summary"].startswith("Xong rồi ✓") and task.result["testOutput"] == "found"
+    assert text in world.files(task.branch)["prompt.txt"]
+    assert world.log(task.branch)[0] == 'T1: Say "hi" & %OS%'
+    assert task.result["summary"].startswith("Xong rồi ✓")
+    assert task.result["testOutput"] == "found"
     deep = "PY os.makedirs(os.path.join('\\\\\\\\?\\\\' + os.getcwd(), *['deep' * 10] * 8))"
     hub.wait_state(hub.add("Deep", f"{EDIT}\n{deep}"), "review", timeout=90)
     second = hub.wait_state(hub.add("Next", EDIT), "review", timeout=90)
     assert set(world.files(second.branch)) == {"README.md", "hello.txt"}
-    assert "connected" in machine.cw("ls") and "completed" in machine.cw("tail", "a")
+    assert "connected" in machine.cw("ls")
+    assert "completed" in machine.cw("tail", "a")
     assert "stopped" in machine.cw("stop", "a")
     until(lambda: not machine.windows.processes())
     machine.cw("rm", "a")
@@ -87,7 +92,8 @@ def test_a_revoke_ends_the_whole_job_and_pushes_the_work(world, hub, machine):
     until(machine.has_sleeper, 90)
     hub.cancel(task)
     until(lambda: task.branch in world.branches(), 60)
-    assert world.files(task.branch)["hello.txt"] == "hello" and not machine.has_sleeper()
+    assert world.files(task.branch)["hello.txt"] == "hello"
+    assert not machine.has_sleeper()
 
 
 def test_a_crash_takes_the_engine_with_it_and_the_restart_saves_the_work(world, hub, machine):
@@ -115,13 +121,15 @@ def test_install_update_while_running_and_uninstall(hub, machine):
     machine.cw("install")
     machine.file = home / ".cortex/worker/cortex_worker.py"
     launcher = home / ".local/bin/cw.cmd"
-    assert launcher.read_bytes().isascii() and machine.run("cmd", "/c", "cw", "version").strip() == VERSION
+    assert launcher.read_bytes().isascii()
+    assert machine.run("cmd", "/c", "cw", "version").strip() == VERSION
     machine.start()
     hub.files["/conductor/worker.mjs"] = release("9.0.0")
     assert "a runs v9.0.0" in machine.run("cmd", "/c", "cw", "update", "--restart")
     hub.wait_state(hub.add("Greet", EDIT), "review", timeout=90)
     machine.cw("uninstall", "-y")
-    assert not (home / ".cortex").exists() and not launcher.exists()
+    assert not (home / ".cortex").exists()
+    assert not launcher.exists()
     assert ".local" not in machine.windows.run(["reg", "query", "HKCU\\Environment"]).stdout
 
 
@@ -132,7 +140,8 @@ def test_the_scheduled_tasks_command_restarts_a_crashed_agent_but_not_a_stopped_
     install = windows.spawn([windows.python, machine.file, "service", "install", "a"], env=machine.env)
     until(lambda: (folder / "service.xml").exists() and not (folder / "worker.pid").exists(), 60)
     definition = (folder / "service.xml").read_text(encoding="utf-16")
-    assert "service run" in definition and hub.key not in definition
+    assert "service run" in definition
+    assert hub.key not in definition
     service = windows.spawn([windows.python, machine.file, "service", "run", folder])
     assert "connected to the hub" in install.wait().stdout
     machine.run("taskkill", "/F", "/PID", (folder / "worker.pid").read_text().strip())

@@ -2,19 +2,11 @@
 
 import os
 import shutil
-from pathlib import Path
 
-import pytest
+from support.tools import CACHE, unavailable
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-TOOLS = CACHE / "cortex-worker-tests" / "platforms"
+TOOLS = CACHE / "platforms"
 SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
-
-
-def unavailable(reason):
-    if os.environ.get("CI") == "true":
-        pytest.fail(reason, pytrace=False)
-    pytest.skip(reason)
 
 
 def program(name):

@@ -3,6 +3,7 @@
 from support.process import until
 
 EDIT = "SH echo hello > hello.txt"
+ONLY_FIRST = 'SH [ "$CALL" = 1 ] || return'
 # Waits in mid-turn until `go`.
 BLOCK = 'SH touch "$HOME/began"; until [ -e "$HOME/go" ]; do sleep 0.02; done'
 
