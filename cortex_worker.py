@@ -12610,6 +12610,7 @@ class _Follower:
         self.lines = lines  # how many old ones to begin with; 0 for all
         self.offset = max(0, file_size(path) - lines * 4 * KIB) if lines else 0
         self.backup = self._backup_stamp()
+        self.inode = file_stamp(path)[3:]
 
     def _backup_stamp(self) -> list[int]:
         return file_stamp(Path(f"{self.path}.1"))
@@ -12623,10 +12624,14 @@ class _Follower:
 
     def read(self) -> str:
         rotated = b""
-        if self._backup_stamp() != self.backup:
-            self.backup = self._backup_stamp()
+        backup = self._backup_stamp()
+        if backup != self.backup:
+            self.backup = backup
+            if backup[3:] != self.inode:  # it is not the file that we were reading, which has gone too
+                self.offset = 0
             rotated = self._rest_of(Path(f"{self.path}.1"))
             self.offset = 0
+        self.inode = file_stamp(self.path)[3:]
         added = self._rest_of(self.path)
         self.offset += len(added)
         text = decode(rotated + added)
