@@ -3016,9 +3016,13 @@ class Git:
             return []
         return self.entries(*DIFF_TREE, "--name-only", *options, old, new, "--", env=NO_INDEX)
 
+    def lines(self, *args: str) -> list[str]:
+        """A ref's name may hold what `splitlines` takes for a line break."""
+        return os.fsdecode(self.output(*args)).split("\n")[:-1]
+
     def refs(self, *patterns: str) -> dict[str, str]:
         """What each ref that fits a pattern points to."""
-        lines = self("for-each-ref", "--format=%(refname) %(objectname)", *patterns).splitlines()
+        lines = self.lines("for-each-ref", "--format=%(refname) %(objectname)", *patterns)
         return dict(line.split(" ") for line in lines)
 
     def update_refs(self, refs: Mapping[str, str]) -> None:
@@ -5577,9 +5581,13 @@ def retire_linked_worktree(clone: Clone, path: Path) -> None:
 _OF_THE_CLONE = (
     r"core\.(?:bare|worktree|repositoryformatversion|filemode|ignorecase|sparsecheckout\w*|hookspath)$"
     r"|extensions\.(?!objectformat$|partialclone$)|include(?:if)?\.|branch\.|index\.sparse$"
-    r"|remote\.(?!origin\.(?:promisor|partialclonefilter|proxy|uploadpack)$)"
+    r"|remote\.(?!origin\.(?:promisor|partialclonefilter|proxy|uploadpack|lfsurl)$)"
 )
-_CREDENTIAL_KEYS = r"credential\.|http\.(?:.*\.)?(?:extraheader|cookiefile)$|url\.\w+://[^/]*@"
+_CREDENTIAL_KEYS = (
+    r"credential\.|http\.(?:.*\.)?(?:extraheader|cookiefile)$|url\.\w+://[^/]*@"
+    r"|(?!transcrypt\.).*(?:token|pass|password|secret)$"  # its filter reads the password from the file alone
+)
+_LIST_KEYS = r".*\.(?:insteadof|event|ignorerevsfile|helper|extraheader)$"  # of any other, only the last value counts
 _OF_EVERY_TASK = (
     ("core.repositoryformatversion", "1"),
     ("core.bare", "false"),
@@ -5632,7 +5640,8 @@ def origin_address(clone: Clone) -> str:
 
 def task_config(clone: Clone, config: GitConfig, disk: Mapping[str, str]) -> GitConfig:
     """The clone's effective config, so that one included for its folder counts too; less what is not a task's."""
-    entries = [entry for entry in config.entries if not re.match(f"{_OF_THE_CLONE}|{_CREDENTIAL_KEYS}", entry[0])]
+    left_out = re.compile(f"{_OF_THE_CLONE}|{_CREDENTIAL_KEYS}")
+    entries = [(key, value and strip_credentials(value)) for key, value in config.entries if not left_out.match(key)]
     entries += [*_OF_EVERY_TASK, *disk.items()]
     if config.has("core.hookspath"):  # only then, as tools such as pre-commit refuse to install beside one
         entries.append(("core.hookspath", _hooks_path(clone, config)))
@@ -5642,12 +5651,19 @@ def task_config(clone: Clone, config: GitConfig, disk: Mapping[str, str]) -> Git
         entries.append(("remote.origin.url", origin_address(clone)))
         entries.append(("remote.origin.fetch", "+refs/heads/*:refs/remotes/origin/*"))
         entries.append(("remote.origin.pushurl", _NO_PUSH_URL))
-    return GitConfig(entries)
+    # `git config` refuses to set a key that a file has twice.
+    distinct = {(key, re.match(_LIST_KEYS, key) and value): (key, value) for key, value in entries}
+    return GitConfig(list(distinct.values()))
 
 
 def credentials_of(clone: Clone, config: GitConfig) -> GitConfig:
     """What `task_config` leaves out, for the steps that fetch: LFS files, submodules, dependencies."""
     entries = [entry for entry in config.entries if re.match(_CREDENTIAL_KEYS, entry[0])]
+    # git still reads the user's global file, and would use a header or a helper twice. An empty one clears the list.
+    entries[:0] = [(key, "") for key in dict(entries) if key.endswith((".helper", ".extraheader"))]
+    for key, value in config.entries:
+        if value and value != strip_credentials(value) and key != "remote.origin.url":
+            entries.append((key, value))
     if strip_credentials(clone.origin_url) != clone.origin_url:
         site = re.sub(r"(//[^/]*/).*", r"\1", clone.origin_url)
         entries.append((f"url.{site}.insteadof", strip_credentials(site)))
@@ -5678,8 +5694,8 @@ def _pack_tags(git: Git, cache: Path, key: str) -> Tags:
     lines = []
     tag_objects = []
     commits = {}
-    for row in git("for-each-ref", layout, "refs/tags").splitlines():
-        ref, target, kind, *peeled = row.split()
+    for row in git.lines("for-each-ref", layout, "refs/tags"):
+        ref, target, kind, *peeled = row.rstrip(" ").split(" ")
         commit, commit_kind = peeled or (target, kind)
         if commit_kind == "commit":
             lines.append(f"{target} {ref}\n")
@@ -5744,6 +5760,8 @@ def _put(file: Path, text: str) -> None:
 
 def make_git_folder(folder: Path, clone: Clone, config: GitConfig) -> None:
     """An empty repository that can read the clone's objects. Written by hand, in a tenth of the time of `git init`."""
+    import shutil
+
     remove_tree(folder)
     _put(folder / "objects" / "info" / "alternates", (clone.common / "objects").as_posix() + "\n")
     _put(folder / "config", config.to_text())
@@ -5753,6 +5771,9 @@ def make_git_folder(folder: Path, clone: Clone, config: GitConfig) -> None:
     for name in ("info/exclude", "info/attributes"):
         if text := peek(clone.common / name):
             _put(folder / name, text)
+    for name in ("git-crypt", "crypt"):  # what the filters of git-crypt and transcrypt need
+        if (clone.common / name).is_dir():
+            shutil.copytree(clone.common / name, folder / name)
 
 
 def is_git_folder_of(folder: Path, clone: Clone) -> bool:
@@ -5796,6 +5817,8 @@ def copy_hooks(folder: Path, clone: Clone) -> None:
         copy = folder / "hooks" / hook.name
         if hook.is_symlink() and (copy.parent / os.readlink(hook)).exists():
             copy.symlink_to(os.readlink(hook))
+        elif hook.is_symlink():  # it may look for its helpers beside its target
+            copy.symlink_to(os.path.realpath(hook))
         elif hook.is_dir():
             shutil.copytree(hook, copy, symlinks=True)
         elif hook.is_file():
@@ -5840,8 +5863,8 @@ def delete_what_changed(root: Path, since: int) -> None:
     folder_mode = _new_folder_mode(root.parent)
     usual_modes = {stat.S_IFREG | folder_mode & 0o666, stat.S_IFREG | folder_mode & 0o777}
     folders = [long_path(root)]
-    while folders:
-        folder = folders.pop()
+    thinned = set()
+    for folder in folders:  # grows
         if stat.S_IMODE(os.lstat(folder).st_mode) != folder_mode:
             os.chmod(folder, folder_mode)
         for entry in list(os.scandir(folder)):
@@ -5854,6 +5877,10 @@ def delete_what_changed(root: Path, since: int) -> None:
                 folders.append(entry.path)
             else:
                 remove_tree(entry.path)
+            if not is_untouched:
+                thinned.add(entry.path)
+    # `git clean` would do this, but for the inside of a submodule, which must be empty to be set up again.
+    remove_if_empty(*(Path(folder) for folder in reversed(folders) if folder in thinned))
 
 
 # ==== Worktree ====
@@ -6666,9 +6693,10 @@ def submodule_states(tree: Worktree) -> dict[str, str]:
         unsaved = ""
         if (folder / ".git").exists():
             inner = tree.git.at(folder)
+            published = ("--not", "--remotes", "--tags")
             entries = inner("status", "--porcelain", "-uall").split("\n")
             unsaved = "\n".join(entry for entry in entries if not re.match(rf'\?\? "?(?:.*/)?(?:{CACHES})/', entry))
-            unsaved += inner("diff", "--no-ext-diff") + inner("rev-list", "HEAD", "--not", "--remotes", "--tags")
+            unsaved += inner("diff", "--no-ext-diff") + inner("rev-list", "HEAD", "--branches", *published)
         elif folder.is_dir():
             unsaved = "".join(os.listdir(folder))
         states[path] = digest(unsaved) if unsaved else ""
@@ -7728,7 +7756,7 @@ class Change:
         self.edited: Sequence[str] = ()  # the paths in which `work` differs from the start
         self.commit = Commit("", "")  # the latest that was made of `work`
         self.head = entry.start.head  # where we last put HEAD
-        self.index_stamp: list[int] = []  # before the turn: if it is the same after, the engine has not used git
+        self.git_stamp = ""  # before the turn: if it is the same after, the engine has not used git
         self.set_apart: set[str] = set()  # the engine's own commits and stashes that have been dealt with
         self.searched: set[str] = set()  # commits of ours that hold no secret
         self.cleared: set[str] = set()  # and those that the pre-push hook has passed
@@ -7756,14 +7784,19 @@ class Change:
         if self.phase is not Phase.EDITING:
             self.lay_out(self.files, self.start.head)
         self.phase = Phase.EDITING
-        self.index_stamp = file_stamp(self.tree.git_folder / "index")
+        self.git_stamp = self._git_stamp()
+
+    def _git_stamp(self) -> str:
+        folder = self.tree.git_folder
+        files = [folder / "index", folder / "packed-refs", folder / "worktrees", *folder.glob("refs/**/*")]
+        return digest([(file, file_stamp(file)) for file in files])
 
     def end_turn(self) -> None:
         """Snapshot. Whatever the engine did with commits, branches and the index, its files count."""
         tree = self.tree
         take_back_lent_file(tree)
         tree.remove_stale_locks()
-        used_git = self.index_stamp != file_stamp(tree.git_folder / "index")
+        used_git = self.git_stamp != self._git_stamp()
         if used_git:
             reveal_index(tree, self.leftovers, self.start.head)
         try:
@@ -7807,14 +7840,18 @@ class Change:
                 self._take_snapshot()
 
     def _abandoned_commits(self, head: str) -> list[str]:
-        """Those that the engine made and then checked something else out from, and the tips of its other branches."""
+        """Those that the engine made and then checked something else out from, and the tips of its other refs."""
         git = self.tree.git
         moves = [line.partition(" ") for line in git.run("log", "-g", "--format=%H %gs", "HEAD", "--").text.split("\n")]
         made = {commit for commit, _, what in moves if what.startswith("commit")}
         left = [commit for (_, _, what), (commit, _, _) in zip(moves, moves[1:]) if what.startswith("checkout:")]
         candidates = [commit for commit in left if commit in made]
         if not self.tree.is_linked:
-            candidates += git("rev-list", "--no-walk", "--branches", "--not", "--remotes", "--tags").split()
+            known = ["--remotes", self.start.head, *filter(None, [self.tree.tags.pin])]
+            everything = ("--exclude=refs/stash", "--exclude=refs/notes/*", "--all")
+            graph = [line.split() for line in git.lines("rev-list", "--parents", *everything, "--not", *known)]
+            parents = {parent for commits in graph for parent in commits[1:]}
+            candidates += [commits[0] for commits in graph if commits[0] not in parents]
         fresh = [commit for commit in dict.fromkeys(candidates) if commit not in self.set_apart]
         abandoned = [commit for commit in fresh if not git.is_ancestor(commit, self.start.head)]
         abandoned = [commit for commit in abandoned if not git.is_ancestor(commit, head)]
@@ -9066,6 +9103,8 @@ def recover_journal(tree: Worktree, entry: JournalEntry, report: Report, cancel:
     kept = None if entry.phase is Phase.SNAPSHOTTED and pushed == entry.snapshot else save_work(change, "interrupted")
     if tree.is_linked:
         tree.discard()
+    for note in change.job.notes:
+        report(note)
     outcome = Outcome(task)
     outcome.usage = entry.usage
     outcome.conversation = entry.conversation

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.projects import publish
 from support.releases import first_release
 from support.world import until, write_files, write_script
 
@@ -179,6 +180,68 @@ def test_the_password_in_the_origins_address_is_not_in_the_tasks_config(world):
     world.git("config", "credential.helper", "!echo password=made-up-password")
     result = world.task("cat .git/config > config.txt", "--no-push")
     assert "made-up" not in world.git("show", f"{result['commit']}:config.txt")
+
+
+def test_no_token_and_no_password_in_an_address_is_in_the_tasks_config(world):
+    world.git("config", "--global", "github.token", "made-up-token")
+    world.git("config", "lfs.url", "https://me:made-up-password@lfs.example.test/app")
+    result = world.task("cat .git/config > config.txt", "--no-push", "--setup", "git config lfs.url | grep made-up")
+    assert "made-up" not in world.git("show", f"{result['commit']}:config.txt")
+
+
+def test_setup_gets_a_header_of_the_global_config_once(world):
+    world.git("config", "--global", "http.extraHeader", "X-One: 1")
+    since_last_reset = "git config --get-all http.extraheader | tail -n 2 | tr '\\n' '|' | grep -x '|X-One: 1|'"
+    assert world.task(EDIT, "--setup", since_last_reset)["pushed"]
+
+
+def test_a_task_can_set_a_key_that_the_user_has_in_two_places(world):
+    world.git("config", "user.email", "local@example.test")
+    world.git("config", "gc.auto", "5")
+    assert world.task(EDIT, "--setup", "git config user.email ci@example.test && git config gc.auto 1")["pushed"]
+
+
+@pytest.mark.parametrize(
+    "side_work",
+    [
+        'git worktree add -qb side "$TMPDIR/w" && cd "$TMPDIR/w" && {commits} && cd - && git worktree remove "$TMPDIR/w"',
+        'git worktree add -q --detach "$TMPDIR/w" && cd "$TMPDIR/w" && {commits} && cd -',
+        "{commits} && git tag backup && git reset -q --hard HEAD~2",
+    ],
+)
+def test_commits_that_only_another_ref_holds_are_kept_as_one(world, side_work):
+    commits = "echo side > side.txt && git add side.txt && git commit -qm one && git commit -q --allow-empty -m two"
+    result = world.task(f"{side_work.format(commits=commits)}; {EDIT}")
+    (ref,) = world.kept_refs()
+    assert ref in result["summary"]
+    assert world.git("show", f"{ref}:side.txt") == "side"
+
+
+def test_a_hook_that_is_a_link_finds_the_files_beside_its_target(world):
+    write_script(world.root / "shared-hooks/pre-commit", '. "$(dirname "$(readlink -f "$0")")/lib.sh"')
+    write_files(world.root, {"shared-hooks/lib.sh": "echo hooked > hello.txt; git add hello.txt"})
+    (world.repo / ".git/hooks/pre-commit").symlink_to("../../../shared-hooks/pre-commit")
+    assert world.files(world.task(EDIT)["branch"])["hello.txt"] == "hooked\n"
+
+
+def test_a_filter_that_lives_in_the_git_folder_works(world):
+    world.commit({".gitattributes": "*.enc filter=crypt\n", "a.enc": "locked\n"})
+    write_script(world.repo / ".git/crypt/open", "sed s/locked/open/")
+    world.git("config", "filter.crypt.smudge", '"$(git rev-parse --git-common-dir)"/crypt/open')
+    assert world.files(world.task("cp a.enc seen.txt")["branch"])["seen.txt"] == "open\n"
+
+
+def test_a_tag_with_odd_spaces_in_its_name_is_there(world):
+    world.git("tag", "v1\u00a0x\u2028y")
+    assert world.files(world.task("git tag > tags.txt")["branch"])["tags.txt"] == "v1\u00a0x\u2028y\n"
+
+
+def test_a_submodule_with_folders_can_be_set_up_task_after_task(world):
+    world.git("config", "--global", "protocol.file.allow", "always")
+    world.commit({"deep/er/file": "x\n"}, branch="lib")
+    publish(world, {}, f"git submodule add -q -b lib {world.origin} lib")
+    for _ in range(2):
+        assert world.task(EDIT, "--test", "test -f lib/deep/er/file")["status"] == "completed"
 
 
 def test_the_tests_run_on_the_commit_with_what_the_hooks_changed(world):
