@@ -11,19 +11,20 @@ it. Every section may use the Basics. A name that starts with an underscore is p
 
 Basics    Errors; Limits; Text; JSON; Records; Secrets; Redaction; Causes; Files; Agent folders; Logs; Transcript;
           Threads
-System    System interface; POSIX; Linux; macOS; Windows; This system; Locks; Processes; Network; WebSocket;
-          Installing programs; Service managers
+System    System interface; POSIX; Linux; macOS; Windows; This system; Locks; Confinement; Landlock; Processes;
+          Network; WebSocket; Installing programs; Service managers
 Git       Git; Clone; Origin; Remote addresses; Pull requests
-Project   Profile; Kinds of project; Installs; Version ranges; Needs
+Project   Profile; Kinds of project; Package caches; Installs; Version ranges; Needs
 Engines   MCP entries; Reset times; Usage; Engine interface; A shell line as the engine; claude; codex; gemini; agy;
           All engines
 Task      Tasks; Outcomes; History; The Node worker; Kept work; Linked worktrees; A task's git config; Tags;
-          A task's git folder; Recycling; Worktree; Taking objects back; Lent files; Job; Hooks; Private files;
-          Snapshots; Branch tips; Starting point; Setup; Setup ahead; Stored state; Prompts; The search for secrets;
-          The change; Commits; Saving work; Delivery; Engine turns; Trying an engine; Reports; Attempt; Blame;
-          Workspace; Testing a commit; Pipeline; Recovery; Slot
-Agent     Settings; Probes; Readiness; Hub frames; Hub link; MCP relay; The hub's project; Reporting to the hub;
-          Lease; Leaving; Upkeep; Presence; Worker loop
+          A task's git folder; Recycling; A task's environment; What the sandbox closes; Sandbox; Refusals;
+          Worktree; Taking objects back; Lent files; Job; Hooks; Private files; Snapshots; Branch tips;
+          Starting point; Setup; Setup ahead; Stored state; Prompts; The search for secrets; The change; Commits;
+          Saving work; Delivery; Engine turns; Trying an engine; Reports; Attempt; Blame; Workspace;
+          Testing a commit; Pipeline; Recovery; Slot
+Agent     Settings; Probes; Trying the sandbox; Readiness; Hub frames; Hub link; MCP relay; The hub's project;
+          Reporting to the hub; Lease; Leaving; Upkeep; Presence; Worker loop
 Commands  Terminal; This program; Declaring commands; Shared flags; Choosing the agent; Finding the hub and the key;
           An agent's clone; cw run; Removing an agent; Replacing this file; Being an agent;
           Starting in the background; cw start; cw stop and restart; cw ls and status; cw history; cw logs and tail;
@@ -51,7 +52,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
@@ -699,6 +700,12 @@ def open_private(path: Path, mode: str) -> Any:
     return open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
+def open_anew(path: Path) -> Any:
+    """For writing where a task can too: a link that it has put there is not followed."""
+    path.unlink(missing_ok=True)
+    return open_private(path, "xb")
+
+
 def make_private_folder(path: Path) -> Path:
     if not path.parent.is_dir():
         make_private_folder(path.parent)
@@ -719,7 +726,7 @@ def write_atomic(path: Path, data: bytes, mode: int = 0o600) -> None:
     """Replace a file so that a crash or a power cut leaves either the old one or the new one."""
     staged = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        with open_private(staged, "wb") as file:
+        with open_anew(staged) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -1262,12 +1269,13 @@ Post = Callable[[Callable[[], object]], None]  # hands an action to the thread t
 # ######## SYSTEM ########
 #
 # All that differs between Linux, macOS and Windows, and all that touches processes and sockets. No other part may ask
-# which system it is on: it calls `SYSTEM`, `INSTALLER` or `SERVICE_MANAGER`, each of which has a neutral base class.
+# which system it is on: it calls `SYSTEM`, `CONFINER`, `INSTALLER` or `SERVICE_MANAGER`, each with a neutral base.
 #
 # - Every process is a `Child`. It has no terminal, inherits no stdin and no hub key, and leads a group of its own.
 # - A *stray* is a process that has left that group. It is ended only if it is provably ours: by the *tag* in its
 #   environment, by a *mark* that Linux hands down, or by being our orphan. An `Owner` gives a folder its tag and mark.
 # - A *service* is what a task's setup leaves running, such as a database. It is spared until the task ends.
+# - A `Policy` says which files a process may touch, and `CONFINER` holds a child and all its descendants to it.
 # - Every connection is made by `dial`, which alone knows of proxies and certificates.
 
 # ==== System interface ====
@@ -1913,8 +1921,229 @@ class FileLock:
             self.release()
 
 
+# ==== Confinement ====
+
+
+class Access(IntEnum):
+    HIDE = 0  # its name can still be seen
+    READ = 1
+    WRITE = 2
+
+
+class Policy:
+    """What a process may do with files. Of the real paths that are listed, the longest that leads to a file counts."""
+
+    def __init__(self, paths: Mapping[str, Access], spares_others: bool = False) -> None:
+        self.paths = {"/": Access.READ, **paths}
+        self.spares_others = spares_others  # it can signal only what it has started itself
+
+    def access(self, path: str) -> Access:
+        while path not in self.paths:
+            path = os.path.dirname(path)
+        return self.paths[path]
+
+    def floors(self) -> dict[str, Access]:
+        """For each folder above a listed path, the least access that anything beneath it has."""
+        floors: dict[str, Access] = {}
+        for path, access in self.paths.items():
+            while path != "/":
+                path = os.path.dirname(path)
+                floors[path] = min(access, floors.get(path, access))
+        return floors
+
+
+Spawn = Callable[[Sequence[str]], "subprocess.Popen[bytes]"]
+
+
+class Confiner(ABC):
+    """A system's way of holding a process to a policy."""
+
+    # It can confine no program that has a sandbox of its own, as many tests do. So it is used for engines alone.
+    is_for_engines_only = False
+    scratch_places: Sequence[str] = ("/tmp", "/var/tmp", "/dev")  # that every program expects to write to
+
+    @abstractmethod
+    def obstacle(self) -> str:
+        """Why it cannot be used on this machine, if so."""
+
+    @abstractmethod
+    def spawn(self, policy: Policy, argv: Sequence[str], spawn: Spawn) -> subprocess.Popen[bytes]:
+        """Raises OSError, and starts nothing, if it cannot confine."""
+
+
+class NoConfiner(Confiner):
+    """On Windows, a sandbox would mean changing the permissions of the user's files."""
+
+    def obstacle(self) -> str:
+        return "Windows has none; use WSL2 to get one"
+
+    def spawn(self, policy: Policy, argv: Sequence[str], spawn: Spawn) -> subprocess.Popen[bytes]:
+        raise OSError(self.obstacle())
+
+
+class Seatbelt(Confiner):
+    """macOS. Its profile allows all that it does not deny: a stricter one must list the system's daemons."""
+
+    program = "/usr/bin/sandbox-exec"
+    is_for_engines_only = True
+    scratch_places = (
+        *(*Confiner.scratch_places, "/var/folders"),
+        *(f"~/Library/{name}" for name in ("Caches", "Logs", "Developer", "Keychains")),  # claude's login is a key
+    )
+
+    def obstacle(self) -> str:
+        return "" if os.path.exists(self.program) else f"there is no {self.program}"
+
+    def spawn(self, policy: Policy, argv: Sequence[str], spawn: Spawn) -> subprocess.Popen[bytes]:
+        rules = {
+            Access.HIDE: "(deny file-read-data file-write* {0})",
+            Access.READ: "(allow file-read-data {0}) (deny file-write* {0})",
+            Access.WRITE: "(allow file-read-data file-write* {0})",
+        }
+        profile = ["(version 1) (allow default)", '(allow process-exec (with no-sandbox) (literal "/bin/ps"))']
+        parameters = []  # so that a path stays text
+        for number, path in enumerate(sorted(policy.paths, key=len)):  # the last rule that fits counts
+            profile.append(rules[policy.paths[path]].format(f'(subpath (param "P{number}"))'))
+            parameters += ["-D", f"P{number}={path}"]
+        return spawn([self.program, *parameters, "-p", "\n".join(profile), *argv])
+
+
+# ==== Landlock ====
+# uses: This system; Confinement
+
+LANDLOCK_ABI_LIMIT = 6  # the newest whose features we use
+_CREATE_RULESET = 444
+_ADD_RULE = 445
+_RESTRICT_SELF = 446
+_PR_SET_DUMPABLE = 4
+_PR_SET_NO_NEW_PRIVS = 38
+_WRITE_FILE = 1 << 1
+_READ_FILE = 1 << 2
+_CHANGE_FOLDER = 0b1111111111 << 4  # to remove, to make each kind of file, and to move between folders
+_TRUNCATE = 1 << 14
+_SCOPE_SIGNAL = 1 << 1
+_BURST_S = 0.1
+
+
+@lru_cache(maxsize=1)
+def _libc() -> Any:
+    import ctypes
+
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def _call(function: str, *args: int | bytes | None) -> int:
+    import ctypes
+
+    result: int = getattr(_libc(), function)(*(ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args))
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def _grants(policy: Policy) -> Iterator[tuple[str, Access]]:
+    """Landlock can only grant, and a grant holds for all beneath it. So on the way to an exception each sibling is
+    granted by itself, and those folders take no new entries."""
+    floors = policy.floors()
+    for root, access in policy.paths.items():
+        places = [root]
+        for place in places:  # grows
+            floor = floors.get(place, access)
+            yield place, min(access, floor)
+            if floor < access:
+                with suppress(OSError), os.scandir(place) as entries:
+                    places += [entry.path for entry in entries if entry.path not in policy.paths]
+
+
+class Landlock(Confiner):
+    """Linux. It needs no root, no namespace and no helper program."""
+
+    scratch_places = (*Confiner.scratch_places, "/proc")  # Chromium writes there to set up its own sandbox
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.ruleset = -1  # the last that was made, for what and when
+        self.made_for: object = None
+        self.made_at = 0.0
+
+    def _abi(self) -> int:
+        return min(_call("syscall", _CREATE_RULESET, None, 0, 1), LANDLOCK_ABI_LIMIT)
+
+    def obstacle(self) -> str:
+        try:
+            abi = self._abi()
+        except (ImportError, OSError) as error:
+            return f"Landlock is not available ({error}); it needs Linux 5.19 or later"
+        # ABI 1 refuses every rename between folders, which uv and cargo need.
+        return "" if abi >= 2 else "this kernel's Landlock is too old; it needs Linux 5.19 or later"
+
+    def _new_ruleset(self, rights: int, scopes: int) -> int:
+        import struct
+
+        try:
+            return _call("syscall", _CREATE_RULESET, struct.pack("QQQ", rights, 0, scopes), 24, 0)
+        except OSError:
+            if not scopes:
+                raise
+            return self._new_ruleset(rights, 0)  # RHEL 9.7 reports ABI 6, and has none
+
+    def _add_rules(self, ruleset: int, policy: Policy, all_rights: int) -> None:
+        import struct
+
+        for path, access in _grants(policy):
+            if access is Access.HIDE:
+                continue
+            with suppress(OSError):  # it has just gone, or is of a kind that takes no rule
+                descriptor = os.open(path, getattr(os, "O_PATH", 0) | os.O_NOFOLLOW)  # a link grants nothing
+                try:
+                    rights = all_rights if access is Access.WRITE else _READ_FILE
+                    if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
+                        rights &= ~_CHANGE_FOLDER
+                    _call("syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, descriptor), 0)
+                finally:
+                    os.close(descriptor)
+
+    def _ruleset_for(self, policy: Policy) -> int:
+        """A rule binds an inode, so rules go stale as files are replaced. They serve only a burst of short commands."""
+        wanted = (policy.spares_others, [(*entry, file_stamp(Path(entry[0]))[3:]) for entry in policy.paths.items()])
+        if wanted != self.made_for or time.monotonic() - self.made_at > _BURST_S:
+            abi = self._abi()
+            rights = _READ_FILE | _WRITE_FILE | _CHANGE_FOLDER | (_TRUNCATE if abi >= 3 else 0)
+            ruleset = self._new_ruleset(rights, _SCOPE_SIGNAL if policy.spares_others and abi >= 6 else 0)
+            self._add_rules(ruleset, policy, rights)
+            if self.made_for:
+                os.close(self.ruleset)
+            self.ruleset = ruleset
+            self.made_for = wanted
+            self.made_at = time.monotonic()
+        return self.ruleset
+
+    def spawn(self, policy: Policy, argv: Sequence[str], spawn: Spawn) -> subprocess.Popen[bytes]:
+        """Landlock binds a thread and what that starts. So a new thread binds itself, starts the child, and ends."""
+        thread_ids = []
+
+        def bind_and_spawn() -> subprocess.Popen[bytes]:
+            thread_ids.append(threading.get_native_id())
+            _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+            _call("syscall", _RESTRICT_SELF, self._ruleset_for(policy), 0)
+            return spawn(argv)
+
+        with self.lock:
+            _call("prctl", _PR_SET_DUMPABLE, 0)  # or through that thread the child could read our memory
+            try:
+                return in_parallel([bind_and_spawn])[0]
+            finally:
+                while any(os.path.exists(f"/proc/self/task/{number}") for number in thread_ids):
+                    time.sleep(0)
+                _call("prctl", _PR_SET_DUMPABLE, 1)
+
+
+_CONFINERS: Mapping[str, Callable[[], Confiner]] = {"linux": Landlock, "darwin": Seatbelt, "win32": NoConfiner}
+CONFINER = _CONFINERS[SYSTEM.name]()
+
+
 # ==== Processes ====
-# uses: System interface; This system
+# uses: System interface; This system; Confinement; Landlock
 
 Sink = Callable[[bytes], None]  # takes a child's output in chunks; an empty one ends it
 
@@ -2041,6 +2270,11 @@ class Program(NamedTuple):
     env: Mapping[str, str] = {}
     stdin: bytes | Path | None = None
     low_priority: bool = False
+    withheld: Collection[str] = ()  # the variables of ours that it does not get
+    policy: Policy | None = None
+
+
+Seal = Callable[[Program], Program]  # sets a program's policy and environment
 
 
 def inheritable_environment() -> dict[str, str]:
@@ -2056,14 +2290,20 @@ def _spawn(program: Program, merge_streams: bool) -> subprocess.Popen[bytes]:
     path = name if os.path.isabs(name) else which(name)
     if not path:
         raise MachineFault(f"{name} is not installed, or not on PATH")
-    env = {**inheritable_environment(), **program.env}
+    env = {name: value for name, value in inheritable_environment().items() if name not in program.withheld}
+    env.update(program.env)
     if program.cwd:
         env["PWD"] = str(program.cwd)
     stdin = subprocess.DEVNULL if program.stdin is None else subprocess.PIPE
     stderr = subprocess.STDOUT if merge_streams else subprocess.PIPE
     streams = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": stderr}
+
+    def spawn(argv: Sequence[str]) -> subprocess.Popen[bytes]:
+        return SYSTEM.spawn(argv, program.low_priority, cwd=program.cwd, env=env, **streams)
+
+    argv = [path, *program.argv[1:]]
     try:
-        return SYSTEM.spawn([path, *program.argv[1:]], program.low_priority, cwd=program.cwd, env=env, **streams)
+        return CONFINER.spawn(program.policy, argv, spawn) if program.policy else spawn(argv)
     except (OSError, ValueError) as error:
         raise MachineFault(redact(f"cannot start {name}: {error}")) from None
 
@@ -2953,21 +3193,25 @@ def nul_join(items: Iterable[str]) -> bytes:
 class Git:
     """git in one folder."""
 
-    def __init__(self, cwd: Path, env: Mapping[str, str] = {}, settings: Sequence[str] = _OWN_SETTINGS) -> None:
+    def __init__(
+        self, cwd: Path, env: Mapping[str, str] = {}, settings: Sequence[str] = _OWN_SETTINGS, seal: Seal | None = None
+    ) -> None:
         self.cwd = cwd
+        self.seal = seal
         self.env = {**GIT_ENV, **env}
         self.settings = settings
         self.program = which("git") or "git"
 
     def at(self, folder: Path) -> Git:
-        return Git(folder, self.env, self.settings)
+        return Git(folder, self.env, self.settings, self.seal)
 
     def as_configured(self) -> Git:
         """Without our own settings, for reading what the repository's are."""
-        return Git(self.cwd, self.env, settings=())
+        return Git(self.cwd, self.env, (), self.seal)
 
     def command(self, *args: str, stdin: bytes | Path | None = None, env: Mapping[str, str] = {}) -> Program:
-        return Program([self.program, *as_options(self.settings), *args], self.cwd, {**self.env, **env}, stdin)
+        program = Program([self.program, *as_options(self.settings), *args], self.cwd, {**self.env, **env}, stdin)
+        return self.seal(program) if self.seal else program
 
     def run(
         self,
@@ -3221,6 +3465,11 @@ class Origin:
         listing = self.clone.git("rev-list", "--objects", "--no-walk", "--missing=print", *commits)
         if missing := re.findall(r"(?m)^\?(\w+)", listing):
             self._fetch("--filter=blob:none", "--stdin", "origin", cancel=cancel, stdin=encode("\n".join(missing)))
+
+    def fetch_large_files(self, commit: str, config: GitConfig, cancel: Cancel) -> None:
+        """For a checkout that has no credentials. If this fails, so will that, and with the better message."""
+        if config.has("filter.lfs.smudge"):
+            self._run("lfs", "fetch", "origin", commit, cancel=cancel)
 
     def _upload_large_files(self, commit: str, config: GitConfig, cancel: Cancel) -> None:
         """This is what git-lfs's pre-push hook would do. Without it, pointers would go with no content."""
@@ -3539,7 +3788,6 @@ def test_command_for(profile: Profile, of_task: str | None = None) -> str:
 
 
 # ==== Kinds of project ====
-# uses: Processes
 
 
 class Tool(NamedTuple):
@@ -3550,8 +3798,7 @@ class Tool(NamedTuple):
     winget: str = ""
     brew: str = ""
     version_argument: str = "--version"
-    # Each a variable that moves the place, and its default under the home folder. Either may be empty.
-    caches: Sequence[tuple[str, str]] = ()
+    caches: Sequence[str] = ()  # see `package_caches` for how they are written
 
 
 class ProjectKind(NamedTuple):
@@ -3570,15 +3817,21 @@ class ProjectKind(NamedTuple):
     test_guess: str = ""
 
 
-NPM = Tool("npm", "https://nodejs.org (it comes with Node)", caches=[("npm_config_cache", ".npm")])
-PNPM = Tool("pnpm", caches=[("npm_config_store_dir", ".local/share/pnpm/store")])
-YARN = Tool("yarn", caches=[("YARN_GLOBAL_FOLDER", ".yarn/berry")])
-BUN = Tool("bun", caches=[("BUN_INSTALL_CACHE_DIR", ".bun/install/cache")])
-_UV_CACHES = [("UV_CACHE_DIR", ""), ("UV_PYTHON_INSTALL_DIR", ".local/share/uv/python")]
+NPM = Tool("npm", "https://nodejs.org (it comes with Node)", caches=["$npm_config_cache|~/.npm"])
+_PNPM_CACHES = (  # not its home, which is on PATH
+    "$XDG_STATE_HOME/pnpm|~/.local/state/pnpm",
+    "$PNPM_HOME/.tools|$XDG_DATA_HOME/pnpm/.tools|~/.local/share/pnpm/.tools",
+)
+PNPM = Tool("pnpm", caches=_PNPM_CACHES)
+YARN = Tool("yarn", caches=["$YARN_GLOBAL_FOLDER|$XDG_DATA_HOME/yarn/berry|~/.yarn/berry", "$YARN_CACHE_FOLDER"])
+BUN = Tool("bun", caches=["$BUN_INSTALL_CACHE_DIR|$BUN_INSTALL/install/cache|~/.bun/install/cache"])
+_UV_CACHES = ("$UV_CACHE_DIR", "$UV_PYTHON_INSTALL_DIR|$XDG_DATA_HOME/uv/python|~/.local/share/uv/python")
 UV = Tool("uv", "https://docs.astral.sh/uv", "astral-sh.uv", "uv", caches=_UV_CACHES)
-POETRY = Tool("poetry", "https://python-poetry.org", brew="poetry")
-GO = Tool("go", "https://go.dev/dl", "GoLang.Go", "go", "version", [("GOCACHE", ""), ("GOMODCACHE", "go/pkg")])
-_CARGO_CACHES = [("", ".cargo/registry"), ("", ".cargo/git")]
+POETRY = Tool("poetry", "https://python-poetry.org", brew="poetry", caches=["$POETRY_CACHE_DIR"])
+_GO_CACHES = ("$GOCACHE", "$GOMODCACHE", "$GOPATH/pkg|~/go/pkg", "~/.config/go/telemetry")
+GO = Tool("go", "https://go.dev/dl", "GoLang.Go", "go", "version", _GO_CACHES)
+LOCK_FILES = (".package-cache", ".package-cache-mutate", ".global-cache")
+_CARGO_CACHES = [f"$CARGO_HOME/{name}|~/.cargo/{name}" for name in ("registry", "git", *LOCK_FILES)]
 CARGO = Tool("cargo", "https://rustup.rs", "Rustlang.Rustup", "rust", caches=_CARGO_CACHES)
 GIT_LFS = Tool("git-lfs", "https://git-lfs.com", "GitHub.GitLFS", "git-lfs")
 
@@ -3647,14 +3900,14 @@ COMMON_INPUTS = (
     *(".gitignore", ".gitmodules", "project-profile.json"),
 )
 _OTHER_TOOLS = (
-    Tool("git", "https://git-scm.com/downloads", "Git.Git", "git", caches=[("XDG_CACHE_HOME", ".cache")]),
+    Tool("git", "https://git-scm.com/downloads", "Git.Git", "git", caches=["$XDG_CACHE_HOME|~/.cache"]),
     Tool("gh", "https://cli.github.com", "GitHub.cli", "gh"),
     Tool("node", "https://nodejs.org", "OpenJS.NodeJS.LTS", "node"),
-    Tool("python3", "https://www.python.org/downloads", "Python.Python.3.12", "python"),
+    Tool("python3", "https://www.python.org/downloads", "Python.Python.3.12", "python", caches=["$PIP_CACHE_DIR"]),
     Tool("docker", "https://docs.docker.com/get-docker", "Docker.DockerDesktop", "--cask docker"),
-    Tool("pre-commit", "https://pre-commit.com", brew="pre-commit"),
-    Tool("java", "https://adoptium.net", caches=[("", ".m2/repository"), ("GRADLE_USER_HOME", ".gradle")]),
-    Tool("xcrun", "https://developer.apple.com/xcode", caches=[("", "Library/Caches")]),
+    Tool("pre-commit", "https://pre-commit.com", brew="pre-commit", caches=["$PRE_COMMIT_HOME"]),
+    Tool("java", "https://adoptium.net", caches=["~/.m2/repository", "~/.m2/wrapper", "$GRADLE_USER_HOME|~/.gradle"]),
+    Tool("xcrun", "https://developer.apple.com/xcode", caches=["~/Library/Caches"]),
 )
 TOOLS = {tool.name: tool for tool in (*_OTHER_TOOLS, *(kind.tool for kind in KINDS if kind.tool))}
 INSTALL_FOLDERS = frozenset(name for kind in KINDS for name in kind.installs)
@@ -3690,15 +3943,45 @@ def kinds_of(root: Path) -> list[ProjectKind]:
     return list(found.values())
 
 
+# ==== Package caches ====
+# uses: Processes; Kinds of project
+
+
+def first_place(choices: str) -> Path | None:
+    """Of places parted by |, the first that is given: one that starts with a variable is only if that is set."""
+    for choice in choices.split("|"):
+        place = os.path.expanduser(os.path.expandvars(choice))
+        if os.path.isabs(place):
+            return Path(place)
+    return None
+
+
+def pnpm_store() -> Path:
+    """Where pnpm would keep its packages, were it not confined."""
+    for file in ("~/.npmrc", "~/.config/pnpm/rc", "~/.config/pnpm/config.yaml"):
+        if chosen := re.search(
+            r"""(?m)^store-?[dD]ir\s*[=:]\s*["']?([^"'\n]*[^"'\s])""", peek(Path(file).expanduser())
+        ):
+            break
+    for_macos = "~/Library/pnpm/store" if (Path.home() / "Library/pnpm").is_dir() else ""
+    choices = ["$pnpm_config_store_dir", "$npm_config_store_dir", chosen[1] if chosen else "", "$PNPM_HOME/store"]
+    found = first_place("|".join([*choices, "$XDG_DATA_HOME/pnpm/store", for_macos]))
+    return found or Path.home() / ".local/share/pnpm/store"
+
+
 def package_caches() -> list[Path]:
-    """Those of the tools that this machine has. A missing one is made, as a confined tool could not do that."""
-    caches = []
+    """Those that exist. An installed tool's are made if they are missing, as it could not do that once confined."""
+    caches: list[Path] = []
     for tool in TOOLS.values():
-        places = [os.environ.get(variable) or default for variable, default in tool.caches]
-        for place in filter(None, places) if any(places) and which(tool.name) else ():
+        places = list(filter(None, map(first_place, tool.caches)))
+        if tool is PNPM:
+            places.append(pnpm_store())
+        missing = [place for place in places if not place.exists()]
+        for place in missing if missing and which(tool.name) else ():
             with suppress(OSError):
-                (Path.home() / place).mkdir(parents=True, exist_ok=True)
-                caches.append(Path.home() / place)
+                place.parent.mkdir(parents=True, exist_ok=True)
+                (place.touch if place.name in LOCK_FILES else place.mkdir)()
+        caches += filter(Path.exists, places)
     return caches
 
 
@@ -4154,7 +4437,7 @@ class Conversation(NamedTuple):
 
 
 # ==== Engine interface ====
-# uses: This system; Processes; MCP entries; Reset times; Usage
+# uses: This system; Confinement; Processes; MCP entries; Reset times; Usage
 
 
 class Turn(NamedTuple):
@@ -4162,13 +4445,15 @@ class Turn(NamedTuple):
 
     prompt: str
     root: Path  # the worktree
-    scratch: Path  # a folder of cw's, for the files that the invocation names
+    scratch: Path  # the task's temporary folder, for the files that the invocation names
     model: str = ""
     effort: str = ""
     conversation: Conversation = Conversation()  # to continue, if it has an id
     test_command: str = ""
     mcp: McpAccess | None = None
     restricted: bool = False  # the engine's first choice of permissions was not to be had
+    is_confined: bool = False  # by us, and then no sandbox of its own could start
+    writable: Sequence[Path] = ()  # beside the worktree, for a sandbox of its own
 
 
 class Invocation(NamedTuple):
@@ -4239,6 +4524,7 @@ class Events(ABC):
         self.has_answered = False  # it has said something since its last tool call
         self.running_tools: dict[str, str] = {}  # their names, by id
         self.refused_tools: list[str] = []
+        self.mishaps = Tail()  # the output of its tools, where the sandbox may have been in their way
         self.remedy = ""  # for those, if this run has shown a better one than the engine's usual
         self.succeeded: bool | None = None  # by its result event, once there is one
         self.error = ""  # its own
@@ -4338,6 +4624,8 @@ class Events(ABC):
             self.transcript.add(Entry.RESULT, output)
         if failed:
             self.transcript.add(Entry.ERROR, f"{name} failed")
+        if failed or "ermission denied" in output:
+            self.mishaps.add(output[-4 * KIB :])
 
 
 Probe = Callable[[Program, float], Ran]  # runs a short command for a look at the machine, with a timeout
@@ -4355,6 +4643,8 @@ class Engine(ABC):
     may_be_silent = False  # for the whole of a good run
     takes_mcp = True  # it can be given the hub's tools for one run
     starts_to_check = False  # its only check of the login is a whole start
+    own_variables = r"(?!)"  # the names under which it may find its credentials
+    sandboxes_itself = False  # unless it is told not to
 
     @abstractmethod
     def invocation(self, turn: Turn) -> Invocation: ...
@@ -4390,6 +4680,29 @@ class Engine(ABC):
     def default_model(self) -> str:
         first = next(iter(split_list(self.setting("MODELS"))), "")
         return "" if first == "*" else first
+
+    def own_files(self) -> Mapping[Path, Access]:
+        """Its login, settings and sessions, with what it needs of each. No other step may see them."""
+        return {}
+
+    def settings_files(self) -> list[Path]:
+        """Those of the user's that say what it runs and what it may do."""
+        return []
+
+    def settings_text(self) -> str:
+        return "\n".join([self.setting("ARGS"), *(peek(file, CONFIG_LIMIT) for file in self.settings_files())])
+
+    def meaning_of(self, settings: str) -> str:
+        """A settings file, less what the engine writes there by itself."""
+        return settings
+
+    def cloud(self) -> str:
+        """The one through which it reaches its model, if any: aws, google or azure."""
+        return ""
+
+    def has_users_sandbox(self) -> bool:
+        """Whether the user has turned on a sandbox of its own, which cannot start inside ours."""
+        return False
 
     def obstacle(self) -> CwError | None:
         """A setting under which the engine would refuse to start."""
@@ -4452,7 +4765,7 @@ class ShellEngine(Engine):
 
 
 # ==== claude ====
-# uses: System interface; This system; Processes; MCP entries; Reset times; Usage; Engine interface
+# uses: System interface; This system; Confinement; Processes; MCP entries; Reset times; Usage; Engine interface
 
 # These end the turn with work pending, wait for a person, or put the work in another folder.
 _CLAUDE_WITHHELD = (
@@ -4474,6 +4787,12 @@ def _claude_mode(turn: Turn) -> str:
 def _claude_tokens(counts: object, names: Sequence[str]) -> Usage:
     fresh, read, written, output = (as_number(as_dict(counts).get(name)) for name in names)
     return Usage.of(fresh + read + written, read, output)
+
+
+def _turns_sandbox_on(settings: str) -> bool:
+    with suppress(ValueError):
+        return as_dict(parse_json(encode(settings)).get("sandbox")).get("enabled") is True
+    return False
 
 
 class ClaudeEvents(Events):
@@ -4601,6 +4920,40 @@ class Claude(Engine):
     # It ignores what a project's own settings allow, unless a person has opened that folder in it.
     remedy = "add it to permissions.allow in ~/.claude/settings.json, or choose a wider mode with CORTEX_CLAUDE_MODE"
     variables = (*Engine.variables, "MODE")
+    own_variables = r"ANTHROPIC_\w+|CLAUDE_\w+"
+
+    def _folder(self) -> Path:
+        return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
+
+    def _state_file(self) -> Path:
+        return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home(), ".claude.json")
+
+    def own_files(self) -> Mapping[Path, Access]:
+        """It would rewrite its state file through a new one beside it, in the home folder. It can do without."""
+        files = {self._folder(): Access.WRITE}
+        if self._state_file().parent == Path.home():
+            files.update(dict.fromkeys(Path.home().glob(".claude.json*"), Access.READ))
+        return files
+
+    def settings_files(self) -> list[Path]:
+        managed = ("/etc/claude-code", "/Library/Application Support/ClaudeCode")
+        words = self.extra_args()
+        given = [Path(word) for before, word in zip(words, words[1:]) if before == "--settings" and word[:1] != "{"]
+        return [self._folder() / "settings.json", *(Path(place, "managed-settings.json") for place in managed), *given]
+
+    def settings_text(self) -> str:
+        servers: Json = {}
+        with suppress(ValueError):
+            servers = as_dict(as_dict(read_json(self._state_file())).get("mcpServers"))
+        return f"{super().settings_text()}\n{json.dumps(servers)}"
+
+    def cloud(self) -> str:
+        said = "\n".join([*os.environ, *map(peek, self.settings_files())])
+        used = re.search("CLAUDE_CODE_USE_(BEDROCK|VERTEX|FOUNDRY)", said)
+        return {"BEDROCK": "aws", "VERTEX": "google", "FOUNDRY": "azure"}[used[1]] if used else ""
+
+    def has_users_sandbox(self) -> bool:
+        return any(map(_turns_sandbox_on, [*self.extra_args(), *map(peek, self.settings_files())]))
 
     def is_signed_in(self, probe: Probe) -> bool:
         status = probe(Program([self.program(), "auth", "status"]), PROBE_TIMEOUT_S)
@@ -4614,8 +4967,7 @@ class Claude(Engine):
         return None
 
     def mcp_entry(self, repo: Path) -> McpEntry | None:
-        file = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home(), ".claude.json")
-        return mcp_entry_in(file, [os.path.realpath(repo), str(repo), repo.as_posix()])
+        return mcp_entry_in(self._state_file(), [os.path.realpath(repo), str(repo), repo.as_posix()])
 
     def invocation(self, turn: Turn) -> Invocation:
         mode = _claude_mode(turn)
@@ -4627,9 +4979,9 @@ class Claude(Engine):
         lifecycle = [f"mcp__{server}__{tool}" for server in ("*", MCP_NAME) for tool in LIFECYCLE_TOOLS]
         argv.append(f"--disallowedTools={','.join([*_CLAUDE_WITHHELD, *lifecycle])}")
         files = {}  # not arguments, as a task's text must not pass through a .cmd shim
-        if mode == "acceptEdits":
+        if settings := self._settings(turn):
             file = turn.scratch / "claude-settings.json"
-            files[file] = encode(json.dumps({"permissions": {"allow": self._allowed(turn.test_command)}}))
+            files[file] = encode(json.dumps(settings))
             argv += ["--settings", str(file)]
         if turn.mcp:
             file = turn.scratch / "claude-mcp.json"
@@ -4640,6 +4992,14 @@ class Claude(Engine):
         # On SIGINT it still prints its result, with what it has spent.
         return Invocation([*argv, *self.extra_args()], env, encode(turn.prompt), files, stop_signal=SIGINT)
 
+    def _settings(self, turn: Turn) -> Json:
+        settings: Json = {}
+        if _claude_mode(turn) == "acceptEdits":
+            settings["permissions"] = {"allow": self._allowed(turn.test_command)}
+        if turn.is_confined and any(map(_turns_sandbox_on, map(peek, turn.root.glob(".claude/settings*.json")))):
+            settings["sandbox"] = {"enabled": False}  # the project's; inside ours it would fail every command
+        return settings
+
     def _allowed(self, test_command: str) -> list[str]:
         """The hub's tools and the tests. claude judges each part of a compound command by itself."""
         parts = dict.fromkeys([test_command, *re.split(r"&&|\|\||[;|\n]", test_command)])
@@ -4648,10 +5008,11 @@ class Claude(Engine):
 
 
 # ==== codex ====
-# uses: System interface; Processes; Git; Kinds of project; MCP entries; Usage; Engine interface
+# uses: System interface; Confinement; Processes; Git; MCP entries; Usage; Engine interface
 
 CODEX_RETRY_LIMIT = 12  # it gives up by itself after five, except without a network
 CODEX_RETRY_SPAN_S = 180.0
+_NO_SANDBOX = "danger-full-access"
 
 
 def _codex_home() -> Path:
@@ -4756,6 +5117,59 @@ class Codex(Engine):
     package = "@openai/codex"
     sign_in = "run `codex login`"
     remedy = "widen its sandbox with CORTEX_CODEX_ARGS"
+    own_variables = r"OPENAI_\w+|CODEX_\w+|AZURE_OPENAI_\w+"
+    sandboxes_itself = True
+
+    def own_files(self) -> Mapping[Path, Access]:
+        return {_codex_home(): Access.WRITE}
+
+    def settings_files(self) -> list[Path]:
+        of_system = [Path("/etc/codex", f"{name}.toml") for name in ("config", "managed_config", "requirements")]
+        return [*of_system, _codex_home() / "config.toml"]
+
+    def meaning_of(self, settings: str) -> str:
+        return re.sub(r"(?m)^\[projects\..*\ntrust_level.*", "", settings).strip()
+
+    def _settings_in_force(self) -> str:
+        """Its config files less the profiles that are not in use, then the profile that is, then its arguments."""
+        arguments = "\n".join(self.extra_args())
+        text = re.sub(r"(?m)^\s*#.*", "", "\n".join(peek(file, CONFIG_LIMIT) for file in self.settings_files()))
+        names = re.findall(r"""(?m)^\s*(?:profile\s*=\s*["']?|(?:-p|--profile)[=\n])([\w-]+)""", f"{text}\n{arguments}")
+        tables = re.split(r"(?m)^(?=\s*\[)", text)
+        in_force = [table for table in tables if not re.match(r"\s*\[profiles\.", table)]
+        for name in names[-1:]:
+            in_force += [table for table in tables if re.match(rf'\s*\[profiles\."?{name}[".\]]', table)]
+            in_force.append(peek(_codex_home() / f"{name}.config.toml"))
+        return "\n".join([*in_force, arguments])
+
+    def _users_mode(self) -> str:
+        """The sandbox mode or the permission profile that the user has chosen, if any."""
+        choice = r"""(?m)(?:sandbox_mode\s*=\s*|default_permissions\s*=\s*|^(?:-s|--sandbox)[=\n])["':]*([\w-]+)"""
+        settings = re.sub(
+            r"(?m)^--(?:yolo|dangerously-bypass-approvals\S*)$", f"-s={_NO_SANDBOX}", self._settings_in_force()
+        )
+        return "".join(re.findall(choice, settings)[-1:])
+
+    def has_users_sandbox(self) -> bool:
+        if mode := self._users_mode():
+            return mode != _NO_SANDBOX
+        # Without its own sandbox, it would also let through the calls for which the user wants to be asked.
+        tuned = r"""sandbox_workspace_write|allowed_sandbox_modes|approval_mode\s*=\s*["']?(?:prompt|writes)"""
+        return bool(re.search(tuned, self._settings_in_force()))
+
+    def _sandbox_options(self, turn: Turn) -> list[str]:
+        """A flag would replace what the user has set, so each is given only where they have set nothing."""
+        if self._users_mode():
+            return []
+        if turn.is_confined:  # its own could not start, and it would then edit nothing, and exit as a success
+            return ["--sandbox", _NO_SANDBOX]
+        settings = self._settings_in_force()
+        options = ["--sandbox", "workspace-write"]
+        if "network_access" not in settings:
+            options += ["-c", "sandbox_workspace_write.network_access=true"]
+        for place in () if "writable_roots" in settings else filter(Path.is_dir, turn.writable):
+            options += ["--add-dir", str(place)]
+        return options
 
     def _config(self) -> str:
         return peek(_codex_home() / "config.toml", CONFIG_LIMIT)
@@ -4788,27 +5202,25 @@ class Codex(Engine):
     def invocation(self, turn: Turn) -> Invocation:
         config = self._config()
         extra = self.extra_args()
-        settings = ["approval_policy=never", "sandbox_workspace_write.network_access=true"]
-        settings.append("allow_login_shell=false")  # a login shell can replace PATH
+        settings = ["approval_policy=never", "allow_login_shell=false"]  # a login shell can replace PATH
         if not re.search(r"\[windows\]|windows\.sandbox", config):  # with none, Windows gets read-only instead
             settings.append("windows.sandbox=unelevated")
         if turn.effort:
             settings.append(f"model_reasoning_effort={turn.effort}")
         settings += self._mcp_settings(turn.mcp, config)
         # Without -C a resumed session edits the folder in which it began.
-        argv = [self.program(), "exec", "--json", "-C", str(turn.root)]
-        if not any(re.match(r"-s$|--sandbox|--dangerously-bypass|--yolo", word) for word in extra):
-            argv += ["--sandbox", "workspace-write"]
-            for cache in package_caches():  # or it cannot run the tests
-                argv += ["--add-dir", str(cache)]
+        argv = [self.program(), "exec", "--json", "-C", str(turn.root), *self._sandbox_options(turn)]
         argv += [*as_options(settings), *option("-m", turn.model), *extra, *option("resume", turn.conversation.id), "-"]
         return Invocation(argv, stdin=encode(turn.prompt), stop_signal=SIGTERM)
 
     def _mcp_settings(self, mcp: McpAccess | None, config: str) -> list[str]:
         settings = []
-        # Nobody can give the approval. `disabled_tools` would replace the user's own list.
         for name in dict.fromkeys(re.findall(r'(?m)^[ \t]*\[?mcp_servers\."?([\w-]+)"?[\]. =]', config)):
-            settings += [f"mcp_servers.{name}.tools.{tool}.approval_mode=prompt" for tool in LIFECYCLE_TOOLS]
+            # This replaces the user's own list, which must therefore be in it.
+            table = re.search(rf'(?ms)^\s*\[mcp_servers\."?{name}"?\](.*?)(?=^\s*\[\w|\Z)', config)
+            lists = re.findall(r"(?s)disabled_tools\s*=\s*\[(.*?)\]", table[1] if table else config)
+            tools = [*re.findall(r"""["']([^"'\s]+)["']""", " ".join(lists)), *LIFECYCLE_TOOLS]
+            settings.append(f"mcp_servers.{name}.disabled_tools={tools}")
         if not mcp:
             return settings
         ours = f"mcp_servers.{MCP_NAME}"
@@ -4822,7 +5234,7 @@ class Codex(Engine):
 
 
 # ==== gemini ====
-# uses: System interface; Processes; MCP entries; Reset times; Usage; Engine interface
+# uses: System interface; Confinement; Processes; MCP entries; Reset times; Usage; Engine interface
 
 _GEMINI_SETTINGS = ".gemini/settings.json"
 _GEMINI_TRUST = {"GEMINI_CLI_TRUST_WORKSPACE": "true"}  # or it exits 55 in a new folder
@@ -4890,6 +5302,24 @@ class Gemini(Engine):
     sign_in = "run `gemini` and sign in"
     remedy = "allow it in gemini's settings or policies"
     starts_to_check = True
+    own_variables = r"GEMINI_\w+|GOOGLE_API_KEY"
+
+    def settings_files(self) -> list[Path]:
+        return [Path(os.environ.get("GEMINI_CLI_HOME") or Path.home(), _GEMINI_SETTINGS)]
+
+    def own_files(self) -> Mapping[Path, Access]:
+        return {self.settings_files()[0].parent: Access.WRITE}
+
+    def cloud(self) -> str:
+        is_used = os.environ.get("GOOGLE_GENAI_USE_VERTEXAI") or re.search(
+            "vertex-ai|compute-default", self.settings_text()
+        )
+        return "google" if is_used else ""
+
+    def has_users_sandbox(self) -> bool:
+        by_variable = os.environ.get("GEMINI_SANDBOX", "").lower() not in ("", "0", "false")
+        in_settings = r'"sandbox"\s*:\s*(?:true|"(?!false)|\{[^}]*"enabled"\s*:\s*true)|(?<!\S)(?:-s|--sandbox)(?!\S)'
+        return by_variable or bool(re.search(in_settings, self.settings_text()))
 
     def is_signed_in(self, probe: Probe) -> bool:
         """Started with no prompt, in an empty folder: in a project it would run that project's hooks and servers."""
@@ -4902,7 +5332,7 @@ class Gemini(Engine):
             remove_if_empty(empty, worker_home(), Path.home() / ".cortex")
 
     def mcp_entry(self, repo: Path) -> McpEntry | None:
-        return mcp_entry_in(Path(os.environ.get("GEMINI_CLI_HOME") or Path.home(), _GEMINI_SETTINGS))
+        return mcp_entry_in(self.settings_files()[0])
 
     def invocation(self, turn: Turn) -> Invocation:
         extra = self.extra_args()
@@ -4929,7 +5359,7 @@ class Gemini(Engine):
 
 
 # ==== agy ====
-# uses: System interface; Processes; MCP entries; Usage; Engine interface
+# uses: System interface; Confinement; Processes; MCP entries; Usage; Engine interface
 
 AGY_ARGUMENT_LIMIT = 12_000  # Windows allows 32,767 characters in all, and quoting can double the prompt
 _AGY_EFFORTS = ("high", "medium", "low", "xhigh", "max")  # in the order in which one is chosen for a bare name
@@ -5011,9 +5441,19 @@ class Agy(Engine):
     variables = (*Engine.variables, "MODE", "SKIP_PERMISSIONS")
     may_be_silent = True
     takes_mcp = False
+    own_variables = r"GEMINI_\w+|GOOGLE_API_KEY|AGY_\w+|ANTIGRAVITY_\w+"
 
     def __init__(self) -> None:
         self.listed: list[str] = []  # the models that it last said it has
+
+    def own_files(self) -> Mapping[Path, Access]:
+        return {Path.home() / ".gemini": Access.WRITE}
+
+    def settings_files(self) -> list[Path]:
+        return [Path.home() / ".gemini" / name for name in ("antigravity-cli/settings.json", "config/mcp_config.json")]
+
+    def has_users_sandbox(self) -> bool:
+        return bool(re.search(r'"enableTerminalSandbox"\s*:\s*true|(?<!\S)--sandbox(?!\S)', self.settings_text()))
 
     @property
     def install_hint(self) -> str:
@@ -5072,7 +5512,7 @@ class Agy(Engine):
             stdin = encode(json.dumps({"event": "user", "message": message}) + "\n")
             options += ["--input-format", "stream-json"]
         elif is_shim or len(turn.prompt) > AGY_ARGUMENT_LIMIT:
-            file = turn.scratch / "prompt" / "task.md"
+            file = turn.scratch / "task.md"
             files[file] = encode(turn.prompt)
             options = ["-p", f"Read all of {file} and do as it says.", *options, "--add-dir", str(file.parent)]
         else:
@@ -5112,7 +5552,8 @@ def need_engine(wanted: Sequence[str], env: Mapping[str, str]) -> list[str]:
 #   one task at a time, as orphans, tags and `SECRETS` belong to the whole process.
 # - The `Worktree` is a repository of its own, which borrows the clone's objects. All that a task does with git ends
 #   with the task. We take back only objects, and every commit of ours is made, searched and pushed from the clone.
-# - A task's code (setup, the engine, tests and hooks) runs only through its `Job`.
+# - A task's code (setup, the engine, tests and hooks) runs only through its `Job`. The `Sandbox` goes around that, and
+#   around our own git in the worktree. Only the machine's owner can widen it, with *grants*.
 # - The `Change` is the engine's work. What is wrong with it is a returned `Fault`; an exception is for what keeps an
 #   attempt from going on. The commit is made first, and that commit is tested.
 # - Work is never lost. The *journal* is written before the engine starts, and while it has an entry the worktree is
@@ -5241,9 +5682,17 @@ class StepResult(NamedTuple):
     output: str = ""  # the end of it
     cause: str = ""  # the line that best says why it failed
     timed_out: bool = False
+    refusal: CwError | None = None  # by the sandbox, with the flag that grants it
+
+    def explain(self, what: str, fix: str = "") -> CwError:
+        """For a hook, whose command says nothing."""
+        if self.refusal:
+            return CwError(f"{what} failed: {self.refusal.message}", self.refusal.fix)
+        return CwError(with_cause(f"{what} failed", self.output or self.failure), fix)
 
     def describe(self, what: str) -> str:
-        cause = f": {self.cause}" if self.cause else ""
+        why = str(self.refusal or self.cause)
+        cause = f": {why}" if why else ""
         return f"{what} failed ({self.failure}){cause}\n$ {one_line(self.command, 200)}"
 
     def describe_with_output(self, what: str) -> str:
@@ -5883,11 +6332,330 @@ def delete_what_changed(root: Path, since: int) -> None:
     remove_if_empty(*(Path(folder) for folder in reversed(folders) if folder in thinned))
 
 
+# ==== A task's environment ====
+# uses: Processes; Clone
+
+# With or without a sandbox: the shell that started cw was set up for the user's clone, and not for the worktree.
+
+# Each would put an install or a build elsewhere, or join the user's terminal sessions.
+_OF_THE_USERS_SHELL = ("VIRTUAL_ENV", "PYTHONHOME", "UV_PROJECT_ENVIRONMENT", "CARGO_TARGET_DIR", "TMUX", "TMUX_PANE")
+# With hard links, an edit inside one install would be an edit to the cache, and to every other install.
+_FOR_OWN_INSTALLS = {"POETRY_VIRTUALENVS_IN_PROJECT": "true", "PIPENV_VENV_IN_PROJECT": "1", "UV_LINK_MODE": "copy"}
+_OWN_PROGRAMS = (".venv/bin", ".venv/Scripts", "node_modules/.bin")
+
+
+def pnpm_variables(root: Path, name: str, value: str) -> dict[str, str]:
+    """Before version 11 it reads only npm's variables, of which npm itself complains."""
+    variables = {f"pnpm_config_{name}": value}
+    if (root / "pnpm-lock.yaml").exists() or (not (root / "package-lock.json").exists() and which("pnpm")):
+        variables[f"npm_config_{name}"] = value
+    return variables
+
+
+def _place_in(clone: Clone, entry: str) -> Path | None:
+    """Where in the clone a value of the environment leads, if it does."""
+    if not os.path.isabs(entry) or "\n" in entry:
+        return None
+    for path in (entry, os.path.realpath(entry)):  # a virtual environment's python is a link that leads out again
+        if path.startswith(str(clone.path)) and (place := Path(os.path.normpath(path))).is_relative_to(clone.path):
+            homes = [home for home in (Path.home(), worker_home()) if is_inside(home, clone.path)]
+            return None if any(is_inside(place, home) for home in homes) else place.relative_to(clone.path)
+    return None
+
+
+def _is_environment_of(clone: Clone, programs: str) -> bool:
+    """Whether a folder on PATH is that of a Python environment, wherever it lies, that imports from the clone."""
+    prefix = Path(programs).parent
+    is_conda = str(prefix) == os.environ.get("CONDA_PREFIX") and os.environ.get("CONDA_DEFAULT_ENV") != "base"
+    if not is_conda and not os.path.exists(prefix / "pyvenv.cfg"):
+        return False
+    folders = [*prefix.glob("lib/python*/site-packages"), prefix / "Lib/site-packages"]
+    files = (file for folder in folders for name in ("*.pth", "__editable__*.py") for file in folder.glob(name))
+    return any(re.search(rf"{re.escape(str(clone.path))}(?![\w.-])", peek(file)) for file in files)
+
+
+def in_task_environment(program: Program, root: Path, clone: Clone, temp: Path) -> Program:
+    env = {**_FOR_OWN_INSTALLS, **pnpm_variables(root, "package_import_method", "clone-or-copy")}
+    for name, value in os.environ.items():
+        entries = value.split(os.pathsep)
+        if name == "PATH":
+            entries = [entry for entry in entries if not _is_environment_of(clone, entry)]
+            entries[:0] = [str(root / folder) for folder in _OWN_PROGRAMS]
+        moved = [str(root / place) if (place := _place_in(clone, entry)) else entry for entry in entries]
+        if os.pathsep.join(moved) != value and name not in _OF_THE_USERS_SHELL:
+            env[name] = os.pathsep.join(moved)
+    env.update(TMPDIR=str(temp), TMUX_TMPDIR=str(temp))
+    withheld = [*program.withheld, *_OF_THE_USERS_SHELL]
+    if (root / "poetry.lock").exists():  # Poetry installs into whichever environment is active
+        withheld.append("CONDA_PREFIX")
+    env = {name: value for name, value in env.items() if name not in withheld}
+    return program._replace(env={**env, **program.env}, withheld=withheld)
+
+
+# ==== What the sandbox closes ====
+# uses: Confinement; Clone; Package caches; Engine interface; A shell line as the engine; All engines
+
+# docs/security.md has these as a table. Each is under the home folder.
+_FOR_FETCHING = (".ssh", ".netrc", ".git-credentials", ".config/git/credentials", ".config/gh", ".config/glab-cli")
+_CLOUDS = {"aws": (".aws", r"AWS_\w+"), "google": (".config/gcloud", r"GOOGLE_\w+"), "azure": (".azure", r"AZURE_\w+")}
+_FOR_NOBODY = (
+    *(".gnupg", ".kube", ".pypirc", ".pgpass", ".my.cnf", ".vault-token", ".terraform.d/credentials.tfrc.json"),
+    *(".local/share/keyrings", ".local/share/kwalletd", ".password-store", ".config/op", ".config/1Password"),
+    *(".mozilla", ".thunderbird", ".config/google-chrome", ".config/chromium", ".config/BraveSoftware"),
+    *(".config/microsoft-edge", "snap/firefox", "snap/chromium", ".var/app", "Library/Cookies"),
+    *("Library/Application Support/Google/Chrome", "Library/Application Support/Firefox"),
+    *(".bash_history", ".zsh_history", ".local/share/fish/fish_history", ".python_history", ".psql_history"),
+    *(".cursor", ".codeium", ".config/Code", ".config/Cursor", ".cortex/worker"),
+)
+_OF_THE_FORGE = r"(?:GH|GITHUB|GL|GITLAB|GLAB|GITEA|BITBUCKET)_\w+"
+_TO_THE_USERS_KEYS = ("SSH_AUTH_SOCK", "SSH_AGENT_PID", "GIT_ASKPASS", "GPG_AGENT_INFO")
+_NEVER_WITHHELD = r"(?i)\w*PROXY|\w*(?:INDEX(?:_URL)?|REGISTRY)|GIT_CONFIG_\w+"  # although they may hold a password
+_NAMING_FILES = (".npmrc", ".yarnrc.yml")  # yarn dies, and pnpm drops the file, if a variable in it is not set
+
+
+class Role(Enum):
+    """What a process is for, which decides what it gets."""
+
+    FETCH = auto()  # setup, and our own git before the engine has run
+    ENGINE = auto()
+    CHECK = auto()  # tests, hooks, and our own git after that
+
+
+def private_places(role: Role, engine: Engine | None) -> dict[Path, Access]:
+    """The secrets of the home folder, and what a process gets of each."""
+    home = Path.home()
+    for_fetching = [home / name for name in (*_FOR_FETCHING, *(folder for folder, _ in _CLOUDS.values()))]
+    for_fetching += filter(None, [first_place("$GH_CONFIG_DIR|$XDG_CONFIG_HOME/gh")])
+    hidden = [worker_home(), *(home / name for name in _FOR_NOBODY), *filter(None, [first_place("$GNUPGHOME")])]
+    hidden += [path for other in ENGINES.values() for path in other.own_files()]
+    places = dict.fromkeys(hidden, Access.HIDE)
+    places.update(dict.fromkeys(for_fetching, Access.READ if role is Role.FETCH else Access.HIDE))
+    if engine:
+        places.update(engine.own_files())
+        if cloud := engine.cloud():
+            places[home / _CLOUDS[cloud][0]] = Access.WRITE  # it renews its login there
+    return places
+
+
+def _is_secret_variable(name: str, value: str) -> bool:
+    by_name = re.search(SECRET_NAME, name.upper()) and not re.search(HARMLESS_NAME, name.upper())
+    return bool(by_name or SECRETS.found_in(value)) and not re.fullmatch(_NEVER_WITHHELD, name)
+
+
+def named_for_registries(*folders: Path) -> set[str]:
+    return set(re.findall(r"\$\{(\w+)", "".join(peek(folder / name) for folder in folders for name in _NAMING_FILES)))
+
+
+def private_variables(role: Role, engine: Engine | None, clone: Clone) -> set[str]:
+    """Those that a process does not get. We cannot know which keys the tool of an `--exec` line needs."""
+    if role is Role.FETCH or isinstance(engine, ShellEngine):
+        return set()
+    secrets = {name for name, value in os.environ.items() if _is_secret_variable(name, value)}
+    of_services = "|".join([_OF_THE_FORGE, *(other.own_variables for other in ENGINES.values())])
+    credentials = {name for name in secrets if re.fullmatch(of_services, name)}
+    if not engine:
+        return {*credentials, *_TO_THE_USERS_KEYS, "DBUS_SESSION_BUS_ADDRESS"}
+    cloud = engine.cloud()
+    own = joined("|", engine.own_variables, cloud and _CLOUDS[cloud][1])
+    in_settings = set(re.findall(r"\w+", engine.settings_text())) if secrets else set()  # for a server or a provider
+    private = credentials | (secrets - named_for_registries(Path.home(), clone.path))
+    return {*(name for name in private - in_settings if not re.fullmatch(own, name)), *_TO_THE_USERS_KEYS}
+
+
+# ==== Sandbox ====
+# uses: Confinement; Landlock; Processes; Git; Clone; Package caches; Engine interface; A task's environment;
+#       What the sandbox closes
+
+SANDBOX_MODES = ("auto", "require", "off")
+
+
+class Grants(NamedTuple):
+    """What the machine's owner has said of the sandbox. Nothing that a task brings can add to it."""
+
+    mode: str = "auto"
+    write: Sequence[str] = ()
+    read: Sequence[str] = ()
+    variables: Sequence[str] = ()
+    given_with: str = "cw run …"  # the command that takes more, as a message should name it
+
+
+def _real_paths(places: Mapping[Path, Access]) -> dict[str, Access]:
+    return {os.path.realpath(place): access for place, access in places.items() if os.path.exists(place)}
+
+
+class Sandbox:
+    """Says what each of a task's processes may touch. A step that fails in it is never run again outside."""
+
+    def __init__(self, grants: Grants) -> None:
+        self.grants = grants
+        self.failure = "" if grants.mode == "off" else CONFINER.obstacle()  # or, later, that of the self-test
+        self.variables: dict[
+            tuple[Role, Engine | None], set[str]
+        ] = {}  # asked once, as an engine can edit its settings
+        self.users_choice: dict[Engine, bool] = {}  # likewise
+        self.places: dict[tuple[Role, Engine | None], dict[str, Access]] = {}
+
+    @property
+    def is_on(self) -> bool:
+        """Where it is required and does not work, nothing starts."""
+        return self.grants.mode == "require" or (self.grants.mode == "auto" and not self.failure)
+
+    @property
+    def status(self) -> str:
+        return "off" if self.grants.mode == "off" else self.failure or "on"
+
+    def confines(self, role: Role, engine: Engine | None = None) -> bool:
+        if not engine:
+            return self.is_on and not CONFINER.is_for_engines_only
+        if engine not in self.users_choice:
+            self.users_choice[engine] = engine.has_users_sandbox()
+        has_own = self.users_choice[engine] or (engine.sandboxes_itself and CONFINER.is_for_engines_only)
+        return self.is_on and not has_own
+
+    def look_again(self) -> None:
+        """Before a task: tools may have been installed, and keys made, since the last."""
+        self.places = {}
+
+    def writable(self) -> list[Path]:
+        for place in map(Path, self.grants.write):
+            if not place.exists():
+                with suppress(OSError):
+                    place.mkdir(parents=True)
+        return [*package_caches(), *map(Path, self.grants.write)]
+
+    def _of_machine(self, role: Role, engine: Engine | None) -> dict[str, Access]:
+        for place, access in engine.own_files().items() if engine else ():
+            if access is Access.WRITE:
+                with suppress(OSError):
+                    make_private_folder(place)
+        scratch = filter(None, map(first_place, ["$TMPDIR", *CONFINER.scratch_places]))
+        places = dict.fromkeys([*scratch, *self.writable()], Access.WRITE)
+        places[Path.home()] = Access.READ  # it may lie in a temporary folder
+        return _real_paths({**places, **private_places(role, engine)})
+
+    def policy(self, role: Role, engine: Engine | None, root: Path, clone: Clone) -> Policy:
+        if (role, engine) not in self.places or role is Role.ENGINE:
+            self.places[role, engine] = self._of_machine(role, engine)
+        of_task = {clone.path: Access.READ, clone.common: Access.READ, clone.common / "config": Access.HIDE}
+        of_task[root] = Access.WRITE
+        of_task.update(dict.fromkeys(map(Path, self.grants.write), Access.WRITE))
+        policy = Policy({**self.places[role, engine], **_real_paths(of_task)}, spares_others=role is Role.ENGINE)
+        for path in _real_paths(dict.fromkeys(map(Path, self.grants.read), Access.READ)):
+            policy.paths[path] = max(policy.access(path), Access.READ)
+        return policy
+
+    def withheld(self, role: Role, engine: Engine | None, clone: Clone) -> set[str]:
+        if not self.is_on:
+            return set()
+        if (role, engine) not in self.variables:
+            private = private_variables(role, engine, clone).intersection(os.environ)
+            self.variables[role, engine] = private.difference(self.grants.variables)
+        return self.variables[role, engine]
+
+    def seal(self, program: Program, role: Role, engine: Engine | None, root: Path, clone: Clone) -> Program:
+        withheld = self.withheld(role, engine, clone)
+        stand_ins = dict.fromkeys(withheld & named_for_registries(Path.home(), root), "withheld") if withheld else {}
+        policy = self.policy(role, engine, root, clone) if self.confines(role, engine) else None
+        env = {**stand_ins, **program.env}
+        return program._replace(env=env, withheld=[*program.withheld, *withheld], policy=policy)
+
+    def adjustments(self, role: Role, root: Path, config: GitConfig, temp: Path) -> dict[str, str]:
+        """The variables without which common tools would not work inside."""
+        if not self.is_on:
+            return {}
+        env = pnpm_variables(root, "store_dir", str(pnpm_store()))  # or it silently makes a store in the worktree
+        env["CHROME_CONFIG_HOME"] = str(temp)
+        if role is Role.FETCH:
+            if not (config.has("core.sshcommand") or {"GIT_SSH", "GIT_SSH_COMMAND"}.intersection(os.environ)):
+                env["GIT_SSH_COMMAND"] = "ssh -o ControlMaster=no"  # it could not make the socket, and would give up
+            return env
+        # The tests may make repositories of their own, for which the user's global config holds.
+        without_keys = {"commit.gpgsign": "false", "tag.gpgsign": "false", "credential.helper": ""}
+        env.update(GitConfig([entry for entry in without_keys.items() if config.has(entry[0])]).to_environment())
+        if "XDG_RUNTIME_DIR" not in self.grants.variables:
+            env["XDG_RUNTIME_DIR"] = str(temp)
+        return env
+
+
+# ==== Refusals ====
+# uses: Confinement; Processes; Sandbox
+
+# Landlock's own log needs root. So a refusal is known by what the refused program has said.
+_DENIED = r"(?i)permission denied|EACCES|operation not permitted|EPERM\b"
+_STACK_FRAME = r"""\s*(?:at |File "|from |Traceback)"""
+_PATH = r"""['"`‘]((?:~|\.\.)?/[^'"`’\n]+)['"`’]|(?<![\w/.:>-])((?:~|\.\.)?/[^\s:'"`,;()]+)"""
+_NEEDS_PRIVILEGES = r"(?i)bwrap: |sudo: .*(?:no new privileges|effective uid)|newuidmap|cannot (?:clone|re-exec)"
+_SEARCHED_LINES = 50
+
+
+class Refusal(NamedTuple):
+    what: str
+    flag: str = ""  # that grants it; with none, it will not happen again
+
+    def fix(self, grants: Grants) -> str:
+        return f"{grants.given_with} {self.flag}"
+
+
+def _as_typed(path: str) -> str:
+    import shlex
+
+    home = os.path.realpath(Path.home())
+    return f"~/{shlex.quote(os.path.relpath(path, home))}" if path.startswith(f"{home}/") else shlex.quote(path)
+
+
+def _denied_paths(output: str, root: Path) -> Iterator[str]:
+    """Those in a line that tells of a denial or, if it has none, in the few before it."""
+    lines = [line[:2000] for line in output.split("\n") if not re.match(_STACK_FRAME, line)]
+    for number in [number for number, line in enumerate(lines) if re.search(_DENIED, line)][:_SEARCHED_LINES]:
+        for line in reversed(lines[max(0, number - 4) : number + 1]):
+            found = re.findall(_PATH, re.sub(r"^\S*/bin/\S+: ", "", line))  # less the name of the speaker
+            yield from (os.path.realpath(root / os.path.expanduser(quoted or bare)) for quoted, bare in reversed(found))
+            if found:
+                break
+
+
+def _refusal_of(path: str, policy: Policy, since: float) -> Refusal | None:
+    """Only where the policy forbids what the user's own permissions allow."""
+    access = policy.access(path)
+    existing = next(place for place in map(str, (Path(path), *Path(path).parents)) if os.path.lexists(place))
+    folder = os.path.dirname(existing)
+    floors = policy.floors()
+    if access is Access.HIDE and existing == path:
+        flag = "--allow" if os.path.isdir(path) else "--allow-read"
+        return Refusal(f"to read {_as_typed(path)}", f"{flag} {_as_typed(path)}") if os.access(path, os.R_OK) else None
+    if os.path.isfile(path) and floors.get(folder) is Access.HIDE and changed_at(Path(path)) > since * 1e9:
+        return Refusal(f"to read {_as_typed(path)}, which was replaced while the step ran")  # a rule binds one inode
+    if min(access, floors.get(existing, access)) is Access.WRITE or not os.access(existing, os.W_OK):
+        return None
+    if existing != path and existing in floors:  # a grant of this folder would not let it take a new entry
+        grant = os.path.join(existing, Path(path).relative_to(existing).parts[0])
+    else:
+        grant = existing if os.path.isdir(existing) or folder in floors else folder
+    return Refusal(f"to write {_as_typed(path)}", f"--allow {_as_typed(grant)}")
+
+
+def find_refusal(output: str, program: Program, withheld: Collection[str], since: float) -> Refusal | None:
+    """What the sandbox kept from a program that began at that time and has failed, as far as its output shows."""
+    if program.policy and program.cwd:
+        for path in _denied_paths(output, program.cwd):
+            if refusal := _refusal_of(path, program.policy, since):
+                return refusal._replace(what=f"the sandbox refused {refusal.what}")
+        if re.search(_NEEDS_PRIVILEGES, output):
+            return Refusal("sudo, podman and other sandboxes cannot run in the sandbox", "--sandbox off")
+    if "SSH_AUTH_SOCK" in withheld and "denied (publickey" in output:
+        return Refusal("the sandbox withheld the ssh agent", "--allow-env SSH_AUTH_SOCK --allow-read ~/.ssh")
+    for name in sorted(withheld):
+        if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", output):
+            return Refusal(f"the sandbox withheld {name}", f"--allow-env {name}")
+    return None
+
+
 # ==== Worktree ====
-# uses: Processes; Git; Clone; Origin; Kept work; Linked worktrees; A task's git config; Tags; A task's git folder;
-#       Recycling
+# uses: Processes; Git; Clone; Origin; Engine interface; Kept work; Linked worktrees; A task's git config; Tags;
+#       A task's git folder; Recycling; A task's environment; What the sandbox closes; Sandbox
 
 _PINS = "refs/cortex/pins"
+_TEMP_PREFIX = "cw-"
 
 
 class _Record(NamedTuple):
@@ -5898,6 +6666,7 @@ class _Record(NamedTuple):
     rules: str = ""
     refs: Sequence[str] = ()  # that the clone has only for the sake of a task
     installing: str = ""  # the commit for which setup ahead is under way
+    temp: str = ""  # the task's temporary folder
 
 
 class Worktree:
@@ -5907,8 +6676,9 @@ class Worktree:
     index as it was after the checkout, and the clone's tags.
     """
 
-    def __init__(self, folder: Folder, clone: Clone, path: Path | None = None) -> None:
+    def __init__(self, folder: Folder, clone: Clone, sandbox: Sandbox, path: Path | None = None) -> None:
         self.folder = folder
+        self.sandbox = sandbox
         self.owner = Owner(folder)
         self.clone = clone._replace(git=Git(clone.path, self.owner.tag("git")))
         self.origin = Origin(self.clone)
@@ -5920,6 +6690,10 @@ class Worktree:
         self.branch = ""  # that is checked out
         self.shows = ""  # the git tree that its files are known to be, if any
         self.is_scrubbed = False
+        self.is_trusted = False  # nothing but setup has run since its .git was written
+        # Asked before any task has run, as what is linked must write to the clone, and so cannot be confined.
+        self.is_linked = bool(linked_git_folder(clone, self.path))
+        self.temp_folder: Path | None = None
         self.has_kept_work = False  # since this object was made
         self.record = _Record()
         with suppress(ValueError):
@@ -5938,17 +6712,45 @@ class Worktree:
 
     @property
     def git(self) -> Git:
-        return Git(self.path, {**self.git_env, **self.owner.tag("git"), **self.credentials})
+        """The engine can edit its config, and so have it run anything. From then on it gets no more than a test."""
+        role = Role.FETCH if self.is_trusted else Role.CHECK
+        env = {**self.git_env, **self.owner.tag("git"), **(self.credentials if self.is_trusted else {})}
+        return Git(self.path, env, seal=partial(self.seal, role=role))
+
+    def seal(self, program: Program, role: Role, engine: Engine | None = None) -> Program:
+        return program if self.is_linked else self.sandbox.seal(program, role, engine, self.path, self.clone)
+
+    def for_task(self, program: Program, role: Role, engine: Engine | None = None) -> Program:
+        """A piece of a task's code, with the environment and the confinement that it is to have."""
+        env = self.sandbox.adjustments(role, self.path, self.config, self.temp)
+        if role is Role.FETCH:
+            env.update(self.credentials)
+        sealed = self.seal(program._replace(env={**env, **program.env}), role, engine)
+        return in_task_environment(sealed, self.path, self.clone, self.temp)
 
     @property
-    def is_linked(self) -> bool:
-        return (self.path / ".git").is_file()
+    def temp(self) -> Path:
+        """In the system's, where a socket's path is short enough. It lasts until `drop_temp`."""
+        import tempfile
+
+        if not self.temp_folder:
+            self.drop_temp()
+            self.temp_folder = Path(tempfile.mkdtemp(prefix=_TEMP_PREFIX))
+            self.save(self.record._replace(temp=str(self.temp_folder)))
+        return make_private_folder(self.temp_folder)
+
+    def drop_temp(self) -> None:
+        self.temp_folder = None
+        if os.path.basename(self.record.temp).startswith(_TEMP_PREFIX):
+            with suppress(OSError):
+                remove_tree(self.record.temp)
+                self.save(self.record._replace(temp=""))
 
     @property
     def git_folder(self) -> Path:
         if is_git_folder_of(self.path / ".git", self.clone):
             return self.path / ".git"
-        if linked := linked_git_folder(self.clone, self.path):
+        if self.is_linked and (linked := linked_git_folder(self.clone, self.path)):
             return linked
         raise GitError(f"{self.path} is no longer a worktree of {self.clone.path}")
 
@@ -5965,6 +6767,7 @@ class Worktree:
     def look_at_clone(self) -> None:
         """Read what a task's repository is made from. Nothing in the worktree changes."""
         self.config = GitConfig.of(self.clone.git)
+        self.sandbox.look_again()
         with self._as_machine_fault():
             self.disk = self.disk or disk_settings(make_private_folder(self.sidecar))
             self.tags = read_tags(self.clone.git, make_private_folder(self.sidecar))
@@ -6007,6 +6810,7 @@ class Worktree:
 
     def _renew_git_folder(self) -> None:
         make_git_folder(self.path / ".git", self.clone, task_config(self.clone, self.config, self.disk))
+        self.is_trusted = True
         if self.record.commit:  # with its mtime, by which git knows that an edit in the same second could be hiding
             link_or_copy(self.sidecar / "index", self.path / ".git" / "index")
 
@@ -6127,7 +6931,8 @@ class Worktree:
     def discard(self) -> None:
         if self.is_linked or linked_record(self.path).exists():
             retire_linked_worktree(self.clone, self.path)
-        self.record = _Record(refs=self.record.refs)
+        self.is_linked = False
+        self.record = _Record(refs=self.record.refs, temp=self.record.temp)
         remove_tree(self.sidecar / "index")  # first, as nothing is recycled without it
         remove_or_move_aside(self.path)
 
@@ -6236,7 +7041,8 @@ def take_back_lent_file(tree: Worktree) -> None:
 
 
 # ==== Job ====
-# uses: System interface; This system; Processes; Profile; Engine interface; Outcomes; Worktree; Lent files
+# uses: System interface; This system; Processes; Profile; Engine interface; Outcomes; What the sandbox closes;
+#       Refusals; Worktree; Lent files
 
 PIPE_GRACE_S = 0.25  # a service left running can hold the pipe open for ever
 WIND_UP_S = 60.0  # after a stop, for the hooks and the push of the work so far
@@ -6252,15 +7058,15 @@ class Step(NamedTuple):
     """A kind of a task's code, and how it is run."""
 
     name: str
+    role: Role
     keeps_services: bool = False  # what it leaves running lives until the task ends
-    fetches: bool = False  # it gets the clone's credentials for git
     saves_work: bool = False  # it goes on after a stop, for a while
 
 
-SETUP = Step("setup", keeps_services=True, fetches=True)
-ENGINE = Step("engine")
-TESTS = Step("tests")
-HOOKS = Step("hooks", saves_work=True)
+SETUP = Step("setup", Role.FETCH, keeps_services=True)
+ENGINE = Step("engine", Role.ENGINE)
+TESTS = Step("tests", Role.CHECK)
+HOOKS = Step("hooks", Role.CHECK, saves_work=True)
 
 
 class Listener(ABC):
@@ -6269,6 +7075,12 @@ class Listener(ABC):
     def __init__(self, transcript: Transcript) -> None:
         self.transcript = transcript
         self.stop = Cancel()  # to end the run
+        self.engine: Engine | None = None  # whose run it is
+        self.refusal: Refusal | None = None  # once it has ended
+
+    @abstractmethod
+    def complaints(self, has_failed: bool) -> str:
+        """The output in which to look for a refusal by the sandbox."""
 
     @abstractmethod
     def sinks(self) -> tuple[Sink, Sink | None]:
@@ -6281,8 +7093,9 @@ class Listener(ABC):
 class _CommandListener(Listener):
     """Keeps the start and the end of a command's output."""
 
-    def __init__(self, transcript: Transcript) -> None:
+    def __init__(self, transcript: Transcript, command: str) -> None:
         super().__init__(transcript)
+        self.command = command
         self.start: list[str] = []
         self.size = 0
         self.tail = Tail()
@@ -6298,10 +7111,13 @@ class _CommandListener(Listener):
         self.transcript.add(Entry.OUTPUT, text)
         self.transcript.flush_if_due()
 
-    def result(self, command: str, failure: str) -> StepResult:
+    def complaints(self, has_failed: bool) -> str:
+        return "\n".join([self.command, *self.start, *self.tail.blocks]) if has_failed else ""
+
+    def result(self, failure: str) -> StepResult:
         end = self.transcript.relative(self.tail.text())
         cause = cause_in(self.transcript.relative("\n".join([*self.start, end]))) if failure else ""
-        return StepResult(command, failure, last_lines(end, 200, 50_000), cause)
+        return StepResult(self.command, failure, last_lines(end, 200, 50_000), cause)
 
 
 class Job:
@@ -6347,20 +7163,32 @@ class Job:
         cancel = self.stop_saving if step.saves_work else self.stop_work
         cancel.check()
         tree.mark_used()
+        tree.is_trusted = tree.is_trusted and step.role is Role.FETCH
+        program = Program(invocation.argv, tree.path, {**self.env, **invocation.env, **tree.owner.tag(step.name)})
+        program = tree.for_task(program, step.role, listener.engine)
         for file, content in invocation.files.items():
-            with open_private(make_private_folder(file.parent) / file.name, "wb") as stream:
+            with open_anew(file) as stream:
                 stream.write(content)
         if invocation.lent_file:
             lend_file(tree, *invocation.lent_file)
-        env = {**self.env, **(tree.credentials if step.fetches else {}), **invocation.env, **tree.owner.tag(step.name)}
-        child = Child(Program(invocation.argv, tree.path, env, invocation.stdin, self.low_priority), *listener.sinks())
+        began = time.time()
+        child = Child(program._replace(stdin=invocation.stdin, low_priority=self.low_priority), *listener.sinks())
         exited = False
         with cancel.calling(lambda: listener.stop.set(cancel.reason)):
             try:
                 exited = child.wait(timeout, listener.stop, listener.each_second)
             finally:
                 self._clear_up(step, child, exited, invocation.stop_signal)
+            if complaints := listener.complaints(has_failed=child.process.returncode != 0):
+                withheld = tree.sandbox.withheld(step.role, listener.engine, tree.clone)
+                listener.refusal = find_refusal(complaints, program, withheld, began)
             return child.result(exited, timeout, listener.stop)
+
+    def explain_refusal(self, refusal: Refusal | None) -> CwError | None:
+        """Raises one that will pass, as it is no fault of the task."""
+        if refusal and not refusal.flag:
+            raise MachineFault(refusal.what, "run the task again")
+        return CwError(refusal.what, refusal.fix(self.tree.sandbox.grants)) if refusal else None
 
     def _clear_up(self, step: Step, child: Child, exited: bool, stop_signal: int) -> None:
         if exited and step.keeps_services:
@@ -6374,11 +7202,13 @@ class Job:
 
     def run_command(self, step: Step, invocation: Invocation, shown_as: str) -> StepResult:
         timeout = GIT_TIMEOUT_S if step.saves_work else self.timeout
-        listener = _CommandListener(self.transcript)
+        listener = _CommandListener(self.transcript, shown_as)
         ran = self.run(step, invocation, listener, timeout)
         if ran.ending is Ending.TIMED_OUT:
-            return listener.result(shown_as, f"timed out after {span_text(timeout)}")._replace(timed_out=True)
-        return listener.result(shown_as, "" if ran.ok else f"exit {ran.code}")
+            result = listener.result(f"timed out after {span_text(timeout)}")._replace(timed_out=True)
+        else:
+            result = listener.result("" if ran.ok else f"exit {ran.code}")
+        return result._replace(refusal=self.explain_refusal(listener.refusal))
 
     def run_line(self, step: Step, line: str) -> StepResult:
         """A shell line of the user's."""
@@ -6451,7 +7281,8 @@ def run_checkout_hook(job: Job, commit: str) -> bool:
     invocation = hooks.call(job.tree, "post-checkout", "0" * len(commit), commit, "1")
     result = job.run_command(SETUP, invocation, "post-checkout")
     if result.failure:
-        raise BrokenProject(with_cause("the post-checkout hook failed", result.output), "correct that hook")
+        error = result.explain("the post-checkout hook", "correct that hook")
+        raise BrokenProject(error.message, error.fix)
     return True
 
 
@@ -7354,6 +8185,7 @@ class State(NamedTuple):
     leaving: str | None = None
     not_ready: Sequence[str] = ()
     signed_out: Mapping[str, str] = {}
+    sandbox: str | None = None  # on, off, or why it does not work
     repository_known: bool | None = None  # to the hub; None until it has been asked
     unknown: Mapping[str, Any] = {}
 
@@ -7462,6 +8294,7 @@ class Situation(NamedTuple):
     failure: str = ""  # of the last attempt
     conflicts: Sequence[str] = ()
     setup_failure: str = ""
+    is_confined: bool = False
 
 
 def conflict_request(files: Sequence[str]) -> str:
@@ -7473,6 +8306,13 @@ def conflict_request(files: Sequence[str]) -> str:
     )
 
 
+def _refusal_advice(result: StepResult) -> str:
+    if not result.refusal:
+        return ""
+    advice = "If your change needs that, make it do without. If the project does, change nothing for it, and say so."
+    return f"It seems that {result.refusal.message}. {advice}"
+
+
 def repair_request(tests: StepResult) -> str:
     return paragraphs(
         "## The tests fail",
@@ -7480,6 +8320,7 @@ def repair_request(tests: StepResult) -> str:
         fenced(tests.command),
         "Its output ends:",
         fenced(tests.output),
+        _refusal_advice(tests),
         "Fix the cause. Do not weaken or remove a test to make it pass.",
     )
 
@@ -7489,6 +8330,7 @@ def hook_request(result: StepResult) -> str:
         "## A git hook refuses the work",
         f"The worker ran `{result.command}`, and it failed ({result.failure}). Its output ends:",
         fenced(result.output),
+        _refusal_advice(result),
         "Fix the cause in the files. Do not change the hooks or turn them off.",
     )
 
@@ -7539,6 +8381,11 @@ def _rules(situation: Situation) -> str:
         " whatever other instructions say.",
         "Leave no scratch files behind, and nothing running or waiting: your turn is the only one.",
     ]
+    if situation.is_confined:
+        rules.append(
+            "You run in a sandbox. It lets you write only this folder, temporary folders and package caches, and hides"
+            " credentials. If it refuses something that the task needs, say so, and do not try to get around it."
+        )
     if not situation.runs_commands:
         rules.append("Use file tools only. Any shell command ends your run at once.")
     rules.append("End with a short summary of what you changed, for the pull request.")
@@ -8008,8 +8855,7 @@ def commit_change(change: Change, unfinished: str = "") -> Fault | None:
     result = _run_commit_hooks(change, hooks, unfinished)
     if result.failure:
         fix = f"make the commit hooks pass (the subject is: {change.task.subject})"
-        error = f"{with_cause('git commit failed', result.output or result.failure)}\nfix: {fix}"
-        return Fault(error, hook_request(result), blocks_push=True)
+        return Fault(str(result.explain("git commit", fix)), hook_request(result), blocks_push=True)
     return _take_commit(change, _take_hooked_commit(change, sign), "commit")
 
 
@@ -8021,8 +8867,7 @@ def ask_push_hook(change: Change, commit: Commit, branch: str, remote: str) -> F
         change.lay_out_commit(commit)
         result = run_push_hook(change.job, hooks, commit.id, branch, remote)
         if result.failure:
-            error = with_cause("the pre-push hook failed", result.output or result.failure)
-            return Fault(error, hook_request(result), blocks_push=True)
+            return Fault(str(result.explain("the pre-push hook")), hook_request(result), blocks_push=True)
     change.cleared.add(commit.id)
     return None
 
@@ -8182,6 +9027,7 @@ class Delivery:
         unfinished = [line for line in own if re.match(rf"\S+ (?:{UNFINISHED_SUBJECT})", line)]
         if own != unfinished and not retest:
             raise Diverged(f"another attempt has finished the task on {tips.branch}")
+        self.tree.origin.fetch_large_files(tips.remote, self.tree.config, self.cancel)
         merged, conflicts = self._merge(commit, tips.remote)
         fault = retest(merged) if retest and not conflicts else None
         # If all that came is from an attempt that the hub gave up just before this one, it must not fail this one.
@@ -8244,7 +9090,8 @@ class Delivery:
 
 
 # ==== Engine turns ====
-# uses: Processes; Git; MCP entries; Usage; Engine interface; A shell line as the engine; Lent files; Job
+# uses: Processes; Git; MCP entries; Usage; Engine interface; A shell line as the engine; What the sandbox closes;
+#       Refusals; Lent files; Job
 
 RESULT_GRACE_S = 5.0
 TOOL_STALL_FACTOR = 2  # a build or a test run may be silent for longer than a model
@@ -8261,6 +9108,7 @@ class _EngineListener(Listener):
         super().__init__(job.transcript)
         self.job = job
         self.engine = engine
+        self.may_be_silent = engine.may_be_silent
         self.events = events
         self.timeouts = timeouts
         self.began = began  # when the turn did, of which this run may be a second try
@@ -8273,6 +9121,13 @@ class _EngineListener(Listener):
     def sinks(self) -> tuple[Sink, Sink | None]:
         note = partial(self.transcript.add, Entry.INFO)
         return Lines(self._on_stdout, note), Lines(self._on_stderr, note)
+
+    def complaints(self, has_failed: bool) -> str:
+        """A run goes on after one of its commands has failed, so these count whatever its ending."""
+        said = [*self.events.mishaps.blocks, *self.stderr.blocks]
+        if has_failed:
+            said += [self.events.error, self.events.last_message]
+        return joined("\n", *said)
 
     def _on_stdout(self, text: str) -> None:
         events = self.events
@@ -8311,7 +9166,7 @@ class _EngineListener(Listener):
                 self.stop.set("it lingers")
         elif is_overdue:
             self._give_up(f"timed out after {span_text(self.timeouts.engine)} (--engine-timeout)")
-        elif now - self.active_at > stall_limit and (events.acts or not self.engine.may_be_silent):
+        elif now - self.active_at > stall_limit and (events.acts or not self.may_be_silent):
             inside = next((f" inside {name}" for name in events.running_tools.values()), "")
             self._give_up(f"stalled: nothing for {span_text(stall_limit)}{inside} (--stall-timeout)")
 
@@ -8333,10 +9188,10 @@ _ENDINGS = {
 class EngineEnded(CwError):
     """An engine's turn ended in anything but success."""
 
-    def __init__(self, engine: Engine, verdict: Verdict) -> None:
+    def __init__(self, engine: Engine, verdict: Verdict, fix: str = "") -> None:
         message = f"{engine.title} {_ENDINGS.get(verdict.finish, 'failed')}: {one_line(verdict.detail, 1500)}"
         fixes = {Finish.LOGIN: engine.sign_in, Finish.BROKEN: f"run {engine.name} by hand to see why"}
-        super().__init__(message, fixes.get(verdict.finish, ""))
+        super().__init__(message, fix or fixes.get(verdict.finish, ""))
         self.verdict = verdict
 
 
@@ -8353,6 +9208,7 @@ class Dialogue:
         self.last_message = ""
         self.last_step = ""
         self.was_refused = False  # a tool
+        self.refusal: CwError | None = None  # by the sandbox, in the last run
 
     def ask(self, whole: str, sequel: str, waits: Sequence[float], on_session: Callable[[], None]) -> None:
         """One turn: `sequel` where the conversation can be continued, else the `whole` prompt. Raises EngineEnded.
@@ -8405,7 +9261,13 @@ class Dialogue:
 
     def _run(self, prompt: str, began: float, on_session: Callable[[], None]) -> Verdict:
         job = self.job
+        sandbox = job.tree.sandbox
         turn = self.template._replace(prompt=prompt, conversation=self.conversation)
+        if sandbox.confines(Role.ENGINE, self.engine):
+            turn = turn._replace(is_confined=True)
+        elif self.engine.sandboxes_itself:
+            turn = turn._replace(writable=sandbox.writable())
+        settings_before = list(map(peek, self.engine.settings_files()))
         events = self.engine.events(turn, job.transcript)
         invocation = self.engine.invocation(turn)
         if turn.mcp:
@@ -8425,6 +9287,16 @@ class Dialogue:
         finally:
             events.end_of_run()
             self._take_stock(events)
+            self._note_trespass(listener.refusal, settings_before)
+
+    def _note_trespass(self, refusal: Refusal | None, settings_before: Sequence[str]) -> None:
+        self.refusal = None
+        if refusal and refusal.flag:
+            self.refusal = self.job.explain_refusal(refusal)
+            self._note(f"In the engine's turn {one_line(str(self.refusal), 600)}")
+        for file, before in zip(self.engine.settings_files(), settings_before):
+            if self.engine.meaning_of(peek(file)) != self.engine.meaning_of(before):
+                self._note(f"{file} changed during the engine's turn. If you did not change it, look at it.")
 
     def _remember(self, events: Events) -> None:
         if re.fullmatch(r"\w[\w-]{0,127}", events.session, re.ASCII):  # it goes on a command line
@@ -8447,7 +9319,8 @@ class Dialogue:
 
 
 # ==== Trying an engine ====
-# uses: Git; Clone; Engine interface; A shell line as the engine; A task's git folder; Worktree; Job; Engine turns
+# uses: Git; Clone; Engine interface; A shell line as the engine; A task's git folder; Sandbox; Worktree; Job;
+#       Engine turns
 
 ONE_LINE_QUESTION = "Reply with OK."
 TRIAL_TIMEOUT_S = 240.0
@@ -8458,24 +9331,29 @@ def probe_folder(folder: Folder, engine: str) -> Folder:
 
 
 @contextmanager
-def trial_turn(engine: Engine, scratch: Folder, prompt: str, cancel: Cancel, command: str = "") -> Iterator[Job]:
+def trial_turn(
+    engine: Engine, sandbox: Sandbox, scratch: Folder, prompt: str, cancel: Cancel, command: str = ""
+) -> Iterator[Job]:
     """Give the engine a turn in an empty repository, with a task's own permissions, and look at what it did there.
 
     It costs a few tokens. Raises EngineEnded.
     """
+    tree = None
     try:
         remove_tree(scratch.path)
         git = Git(make_private_folder(scratch / "repo"), fallback_identity(GitConfig()))
         git("init", "--quiet")
         git("commit", "--no-gpg-sign", "--allow-empty", "-m", "probe")
-        tree = Worktree(scratch, Clone.open(git.cwd))
+        tree = Worktree(scratch, Clone.open(git.cwd), sandbox)
         tree.look_at_clone()
         tree.check_out([git("rev-parse", "HEAD")], Names(), cancel)
         job = Job.unattended(tree, TRIAL_TIMEOUT_S, cancel)
-        turn = Turn("", tree.path, scratch.path, engine.default_model(), test_command=command)
+        turn = Turn("", tree.path, tree.temp, engine.default_model(), test_command=command)
         Dialogue(job, engine, turn, Timeouts(TRIAL_TIMEOUT_S, TRIAL_TIMEOUT_S)).ask(prompt, prompt, (), lambda: None)
         yield job
     finally:
+        if tree:
+            tree.drop_temp()
         remove_tree(scratch.path)
 
 
@@ -8484,13 +9362,14 @@ def whose_fault(ending: EngineEnded, engine: Engine, job: Job) -> EngineEnded:
     if ending.verdict.finish is not Finish.FAILED or isinstance(engine, ShellEngine):
         return ending
     job.transcript.say(f"asking {engine.name} a one-line question, to see whether it works at all")
+    scratch = probe_folder(job.tree.folder, engine.name)
     try:
-        with trial_turn(engine, probe_folder(job.tree.folder, engine.name), ONE_LINE_QUESTION, job.stop_work):
+        with trial_turn(engine, job.tree.sandbox, scratch, ONE_LINE_QUESTION, job.stop_work):
             return ending
     except EngineEnded as also:
         if also.verdict.finish in (Finish.LIMIT, Finish.BUSY, Finish.LOGIN):
             return EngineEnded(engine, also.verdict._replace(scope="*"))
-        return EngineEnded(engine, Verdict(Finish.BROKEN, ending.verdict.detail))
+        return EngineEnded(engine, Verdict(Finish.BROKEN, ending.verdict.detail), ending.fix)
 
 
 # ==== Reports ====
@@ -8711,6 +9590,7 @@ class Workspace(NamedTuple):
     test_command: str
     leftovers: Leftovers
     setup_failure: str = ""
+    setup_refusal: CwError | None = None  # by the sandbox
     base_is_broken: bool = False  # setup fails on the base too, and the task has come back all the same
 
 
@@ -8768,12 +9648,16 @@ def _open_workspace(attempt: Attempt, ahead: SetupAhead, base_only: bool = False
         if command:
             drop_built_files(tree, install.leftovers)
     result, leftovers = set_up(attempt.job, start.head, profile, command, attempt.run_setup, space.leftovers)
-    return space._replace(leftovers=leftovers, setup_failure=result.failure and result.describe_with_output("setup"))
+    failure = result.failure and result.describe_with_output("setup")
+    return space._replace(leftovers=leftovers, setup_failure=failure, setup_refusal=result.refusal)
 
 
 def _hand_back_once(attempt: Attempt, space: Workspace) -> None:
     """A broken machine and a broken base look alike from here. So another machine gets its chance first."""
     task = attempt.task
+    if refusal := space.setup_refusal:  # then it is known to be the machine
+        fault = MachineFault if task.setup_command else LastingFault
+        raise fault(f"setup failed: {refusal.message}", refusal.fix)
     if was_unfit_for(attempt.tree.folder, task, space.tips.base):
         return
     attempt.outcome.unfit_at = space.tips.base
@@ -8856,8 +9740,8 @@ def test_merge(attempt: Attempt, space: Workspace, change: Change, merged: Commi
 
 # ==== Pipeline ====
 # uses: Origin; Remote addresses; Pull requests; Usage; Engine interface; A shell line as the engine; Tasks;
-#       Outcomes; History; Kept work; Setup ahead; Stored state; Prompts; The change; Commits; Delivery;
-#       Engine turns; Trying an engine; Reports; Attempt; Blame; Workspace; Testing a commit
+#       Outcomes; History; Kept work; What the sandbox closes; Setup ahead; Stored state; Prompts; The change;
+#       Commits; Delivery; Engine turns; Trying an engine; Reports; Attempt; Blame; Workspace; Testing a commit
 
 
 def work_on(attempt: Attempt, ahead: SetupAhead) -> None:
@@ -8893,7 +9777,7 @@ def _open_dialogue(attempt: Attempt, space: Workspace) -> Dialogue:
     turn = Turn(
         prompt="",
         root=tree.path,
-        scratch=tree.folder.path,
+        scratch=tree.temp,
         model=task.model or engine.default_model(),
         effort=task.effort,
         conversation=earlier if goes_on else Conversation(),
@@ -8911,6 +9795,7 @@ def _first_prompt(attempt: Attempt, space: Workspace) -> str:
         failure=attempt.past.failure,
         conflicts=space.start.conflicts,
         setup_failure=space.setup_failure,
+        is_confined=attempt.tree.sandbox.confines(Role.ENGINE, attempt.options.engine),
     )
     return build_prompt(attempt.task, situation)
 
@@ -8977,6 +9862,9 @@ def _take_turn(attempt: Attempt, dialogue: Dialogue, change: Change, prompt: str
     try:
         dialogue.ask(joined("\n", prompt, request), sequel, BUSY_WAITS_S, journal)
     except EngineEnded as ending:
+        if dialogue.refusal and ending.verdict.finish is Finish.FAILED:
+            cause = f"{dialogue.refusal.message} ({ending.verdict.detail})"
+            ending = EngineEnded(engine, ending.verdict._replace(detail=cause), dialogue.refusal.fix)
         raise whose_fault(ending, engine, attempt.job) from None
     finally:
         outcome.usage = dialogue.usage
@@ -9067,6 +9955,7 @@ def run_attempt(attempt: Attempt, ahead: SetupAhead) -> Outcome:
     try:
         attempt.job.stop_saving.set("the attempt has ended")
         tree.owner.end_all()
+        tree.drop_temp()
         attempt.step("")
         if outcome.status is Status.COMPLETED:
             attempt.transcript.say("completed")
@@ -9132,6 +10021,7 @@ def recover_unjournalled(old: Worktree, report: Report, cancel: Cancel) -> None:
     else:
         kept = old.set_aside(task.id, task.id)
     old.release()
+    old.drop_temp()
     old.discard()
     remove_tree(old.sidecar)
     if kept:
@@ -9140,7 +10030,8 @@ def recover_unjournalled(old: Worktree, report: Report, cancel: Cancel) -> None:
 
 # ==== Slot ====
 # uses: System interface; This system; Locks; Clone; Tasks; Outcomes; History; The Node worker; Kept work;
-#       A task's git folder; Worktree; Job; Setup ahead; Stored state; Saving work; Attempt; Pipeline; Recovery
+#       A task's git folder; Sandbox; Worktree; Job; Setup ahead; Stored state; Saving work; Attempt; Pipeline;
+#       Recovery
 
 
 class Runner(Enum):
@@ -9191,7 +10082,8 @@ def leave_clone(tree: Worktree) -> None:
     folder = tree.folder
     clone = tree.clone
     for path in [*folder.path.glob("kept/*"), *node_worktrees(folder)]:
-        Worktree(folder, clone, path).discard()
+        Worktree(folder, clone, tree.sandbox, path).discard()
+    tree.drop_temp()
     tree.discard()
     tree.release()
     clone.git.delete_refs(clone.git.refs(f"refs/cortex/*/{ref_name(folder)}/**"))
@@ -9204,11 +10096,12 @@ class Slot:
     The methods that take a `Cancel` may be slow, and write no state, so that an agent can run them in a thread.
     """
 
-    def __init__(self, folder: Folder, lock: FileLock, clone: Clone, report: Report) -> None:
+    def __init__(self, folder: Folder, lock: FileLock, clone: Clone, sandbox: Sandbox, report: Report) -> None:
         self.folder = folder
         self.lock = lock
         self.report = report
-        self.tree = Worktree(folder, clone)
+        self.sandbox = sandbox
+        self.tree = Worktree(folder, clone, sandbox)
         self.clone = self.tree.clone
         self.ahead = SetupAhead(self.tree)
         self.store = Store(folder, report)
@@ -9246,7 +10139,7 @@ class Slot:
         if entry := self.store.read_journal():
             recover_journal(self.tree, entry, self.report, cancel)
         for path in node_worktrees(self.folder):
-            recover_unjournalled(Worktree(self.folder, self.clone, path), self.report, cancel)
+            recover_unjournalled(Worktree(self.folder, self.clone, self.sandbox, path), self.report, cancel)
 
     def recover_now(self) -> None:
         self.recover(Cancel())
@@ -9287,6 +10180,7 @@ class Slot:
                 self.tree.release()
         wait_until(lambda: not SYSTEM.children, END_GRACE_S + 1)  # those that other threads are ending
         self.tree.owner.end_all()
+        self.tree.drop_temp()
 
 
 # ######## AGENT ########
@@ -9303,7 +10197,7 @@ class Slot:
 #   any other reason would bar it from that task for good.
 
 # ==== Settings ====
-# uses: This system; Profile; All engines; Job; Stored state; Recovery
+# uses: This system; Profile; All engines; Sandbox; Job; Stored state; Recovery
 
 DEFAULT_ENGINE_TIMEOUT_MIN = 90
 DEFAULT_STALL_TIMEOUT_MIN = 30
@@ -9330,6 +10224,10 @@ class Settings(NamedTuple):
     once: bool = False
     idle_exit_min: float = 0
     ephemeral: bool = False
+    sandbox: str = "auto"
+    allow: Sequence[str] = ()
+    allow_read: Sequence[str] = ()
+    allow_env: Sequence[str] = ()
     format: int = FORMAT
     unknown: Mapping[str, Any] = {}
 
@@ -9340,6 +10238,10 @@ class Settings(NamedTuple):
     @property
     def timeouts(self) -> Timeouts:
         return Timeouts(self.engine_timeout_min * 60, self.stall_timeout_min * 60)
+
+    def grants(self, given_with: str = "") -> Grants:
+        restart = f"cw restart {self.folder.name}"
+        return Grants(self.sandbox, self.allow, self.allow_read, self.allow_env, given_with or restart)
 
     @staticmethod
     def from_json(data: Json) -> Settings:
@@ -9354,6 +10256,9 @@ class Settings(NamedTuple):
             "stallTimeoutMin": as_number(settings.stall_timeout_min),
             "idleExitMin": settings.idle_exit_min >= 0,
             "repairRounds": settings.repair_rounds is None or ROUNDS.allows(settings.repair_rounds),
+            "sandbox": settings.sandbox in SANDBOX_MODES,
+            "allow": all(map(os.path.isabs, settings.allow)),
+            "allowRead": all(map(os.path.isabs, settings.allow_read)),
             "env": "\0" not in "".join(settings.env.values()),
         }
         for key, right in is_right.items():
@@ -9406,7 +10311,7 @@ def adopt_environment(settings: Settings | None, key: str = "") -> None:
 
 # ==== Probes ====
 # uses: This system; Processes; Installing programs; Clone; Pull requests; Profile; Kinds of project;
-#       Version ranges; Needs; Engine interface; All engines; Private files; Engine turns; Trying an engine
+#       Version ranges; Needs; Engine interface; All engines; Sandbox; Private files; Engine turns; Trying an engine
 
 # Looks at this machine. `cw check`, `cw doctor` and a running agent all choose from these.
 
@@ -9454,14 +10359,14 @@ def _how_to_get(need: Need, tool: Tool, can_install: bool) -> tuple[str, Sequenc
 
 
 class Prober:
-    def __init__(self, cwd: Path, cancel: Cancel | None = None) -> None:
+    def __init__(self, cwd: Path, cancel: Cancel | None = None, seal: Seal | None = None) -> None:
         self.cwd = cwd  # where a version manager finds the project's versions
+        self.seal = seal
         self.cancel = cancel or Cancel()
 
     def _run(self, program: Program, timeout: float) -> Ran:
-        return run(
-            program._replace(cwd=program.cwd or self.cwd, env={**PROBE_ENV, **program.env}), timeout, self.cancel
-        )
+        program = program._replace(cwd=program.cwd or self.cwd, env={**PROBE_ENV, **program.env})
+        return run(self.seal(program) if self.seal else program, timeout, self.cancel)
 
     def _ask(self, *argv: str) -> Ran:
         return self._run(Program(argv), PROBE_TIMEOUT_S)
@@ -9546,7 +10451,7 @@ class Prober:
             return Finding(Level.WARN, label, error.message, engine.install_hint)
         return Finding(Level.WARN, label, "not signed in", engine.sign_in)
 
-    def engine_works(self, engine: Engine) -> Finding:
+    def engine_works(self, engine: Engine, sandbox: Sandbox) -> Finding:
         """A real turn, in which it is to edit a file and run a command."""
         label = f"probe {engine.name}"
         by_hand = f"run {engine.name} by hand to see why"
@@ -9555,11 +10460,10 @@ class Prober:
         if command:
             prompt += f" Then run exactly this shell command: {command}"
         try:
-            with trial_turn(engine, Folder(f".probe-{random_hex(4)}"), prompt, self.cancel, command) as job:
+            with trial_turn(engine, sandbox, Folder(f".probe-{random_hex(4)}"), prompt, self.cancel, command) as job:
                 if "probe-ok" not in peek(job.tree.path / "probe.txt"):
-                    return Finding(
-                        Level.FAIL, label, joined(" ", "it did not edit the file.", *job.notes), engine.remedy
-                    )
+                    detail = joined(" ", "it did not edit the file.", *job.notes)
+                    return Finding(Level.FAIL, label, detail, engine.remedy)
                 if command and "git version" not in peek(job.tree.path / "ran.txt").replace("\0", ""):
                     detail = joined(" ", "it did not run the command.", *job.notes)
                     return Finding(Level.FAIL, label, detail, engine.remedy)
@@ -9589,6 +10493,111 @@ def engines_finding(looks: Sequence[Sequence[Finding]]) -> Finding:
     if usable := sum(found[-1].is_ok for found in looks):
         return Finding(Level.OK, "engines", f"{usable} can take tasks")
     return Finding(Level.FAIL, "engines", "none can take a task", "mend one, as the lines above say")
+
+
+# ==== Trying the sandbox ====
+# uses: Landlock; Processes; Clone; Profile; Needs; Engine interface; A shell line as the engine; All engines;
+#       What the sandbox closes; Sandbox; Worktree; Probes
+
+_TRESPASS = 'echo > a/file && mv a/file b/; read -r line < "$1" && echo "$line"; rm -f "$1"'
+_PROOF = "sandbox.ok"  # of the tools' answers, which take long to get
+
+
+def _try_files(tree: Worktree, cancel: Cancel) -> str:
+    """What is wrong, if anything."""
+    planted = tree.folder / "planted"
+    planted.write_text("secret\n")
+    moved = make_private_folder(tree.path / "a") / "file"
+    moved.touch()
+    inode = file_stamp(moved)[3:]  # `mv` would hide a refusal, by copying
+    target = make_private_folder(tree.path / "b") / "file"
+    program = Program(["/bin/sh", "-c", _TRESPASS, "sh", str(planted)], tree.path)
+    ran = run(tree.seal(program, Role.ENGINE, ShellEngine("")), PROBE_TIMEOUT_S, cancel)
+    if file_stamp(target)[3:] != inode:
+        return f"files cannot be written and moved in the worktree ({one_line(ran.why, 200)})"
+    return "it does not hide cw's own files" if ran.out or not planted.exists() else ""
+
+
+def _try_tools(tree: Worktree, needs: Sequence[Need], engines: Sequence[Engine], cancel: Cancel) -> str:
+    """What works only outside, if anything."""
+
+    def compare(look: Callable[[Prober], Finding], role: Role, engine: Engine | None) -> str:
+        if not tree.sandbox.confines(role, engine):
+            return ""
+        confined = Prober(tree.clone.path, cancel, partial(tree.for_task, role=role, engine=engine))
+        if look(confined).is_ok or not look(Prober(tree.clone.path, cancel)).is_ok:
+            return ""
+        again = look(confined)  # a slow first start must not be what turns the sandbox off
+        return "" if again.is_ok else f"inside it, {again.name}: {again.detail}"
+
+    jobs = [partial(compare, partial(Prober.need, need=need), Role.FETCH, None) for need in needs]
+    jobs += [partial(compare, partial(Prober.engine_login, engine=engine), Role.ENGINE, engine) for engine in engines]
+    make_private_folder(tree.temp)  # before the threads, each of which would make its own
+    return joined("; ", *in_parallel(jobs))
+
+
+def _self_test(tree: Worktree, proof: Path, engines: Sequence[Engine], cancel: Cancel) -> str:
+    if failure := _try_files(tree, cancel):
+        return failure
+    if os.environ.get("CORTEX_SKIP_READINESS") == "1":
+        return ""
+    profile = Profile()
+    with suppress(CwError):  # a task will say what is wrong with it
+        profile = load_profile(tree.clone.path)
+    needs = [need for need in project_needs(tree.clone, profile, []) if need.required]
+    programs = map(which, [*(need.tool for need in needs), *(engine.program() for engine in engines)])
+    stamps = [file_stamp(Path(os.path.realpath(path))) for path in programs if path]
+    withheld = [sorted(tree.sandbox.withheld(Role.ENGINE, engine, tree.clone)) for engine in engines]
+    settings = [engine.meaning_of(peek(file)) for engine in engines for file in engine.settings_files()]
+    circumstances = digest(__version__, tree.sandbox.grants, stamps, withheld, settings)
+    if peek(proof) == circumstances:
+        return ""
+    failure = _try_tools(tree, needs, engines, cancel)
+    if not failure:
+        write_atomic(proof, encode(circumstances))
+    return failure
+
+
+def try_sandbox(sandbox: Sandbox, folder: Folder, clone: Clone, engines: Sequence[Engine], cancel: Cancel) -> None:
+    """The self-test, by the way in which a task's code is started. Raises MachineFault if a required one fails it."""
+    if sandbox.grants.mode == "off":
+        return
+    sandbox.failure = CONFINER.obstacle()
+    if not sandbox.failure:
+        tree = Worktree(Folder(f"{folder.name}/sandbox-trial"), clone, sandbox)
+        try:
+            remove_tree(tree.folder.path)
+            make_private_folder(tree.path)
+            sandbox.failure = _self_test(tree, folder / _PROOF, engines, cancel)
+        except OSError as error:  # a full disk must not be what turns the sandbox off
+            raise MachineFault(f"cannot try the sandbox: {explain(error)}", "free some disk space") from None
+        finally:
+            tree.drop_temp()
+            remove_tree(tree.folder.path)
+    if sandbox.failure and sandbox.grants.mode == "require":
+        fix = f"grant what it needs, or do without: {sandbox.grants.given_with} --sandbox off"
+        raise MachineFault(f"the sandbox is required, but does not work: {sandbox.failure}", fix)
+
+
+def unconfined_notice(status: str | None) -> str:
+    return "" if status in (None, "on", "off") else f"tasks run with no sandbox: {status}"
+
+
+def sandbox_finding(sandbox: Sandbox, clone: Clone, engine_names: Sequence[str]) -> Finding:
+    """For `cw check` and `cw doctor`."""
+    engines = [ENGINES[name] for name in installed_engines(engine_names)]
+    folder = Folder(f".probe-{random_hex(4)}")
+    try:
+        try_sandbox(sandbox, folder, clone, engines, Cancel())
+    except MachineFault as error:
+        return Finding(Level.FAIL, "sandbox", error.message, error.fix)
+    finally:
+        remove_tree(folder.path)
+        remove_if_empty(worker_home(), Path.home() / ".cortex")
+    if notice := unconfined_notice(sandbox.status):
+        return Finding(Level.WARN, "sandbox", notice, "see the page on security")
+    own = [engine.name for engine in engines if sandbox.is_on and not sandbox.confines(Role.ENGINE, engine)]
+    return Finding(Level.OK, "sandbox", joined("; ", sandbox.status, *(f"{name} uses its own" for name in own)))
 
 
 # ==== Readiness ====
@@ -9685,7 +10694,8 @@ class Readiness:
 
     def _answers(self, name: str) -> bool:
         scratch = probe_folder(self.slot.folder, name)
-        with suppress(CwError, OSError), trial_turn(ENGINES[name], scratch, ONE_LINE_QUESTION, self.cancel):
+        trial = trial_turn(ENGINES[name], self.slot.sandbox, scratch, ONE_LINE_QUESTION, self.cancel)
+        with suppress(CwError, OSError), trial:
             return True
         return False
 
@@ -10492,7 +11502,7 @@ class Departure:
 
 
 # ==== Upkeep ====
-# uses: Processes; Git; Outcomes; Slot; Readiness
+# uses: Processes; Git; All engines; Outcomes; Slot; Settings; Trying the sandbox; Readiness
 
 LOOK_EVERY_S = 300.0
 SICK_RETRY_S = 2.0
@@ -10508,15 +11518,16 @@ class _Rest(NamedTuple):
 
 
 class Upkeep:
-    """What an agent does with its slot between tasks: recovery, pushing kept work, and setup ahead.
+    """What an agent does with its slot between tasks: trying the sandbox, recovery, pushing kept work, setup ahead.
 
     Each runs in a thread. Their trips to the disk and the origin also show whether a sick machine is well again.
     """
 
-    def __init__(self, slot: Slot, setup_timeout: float, log: Log, post: Post) -> None:
+    def __init__(self, slot: Slot, settings: Settings, log: Log, post: Post) -> None:
         self.slot = slot
         self.store = slot.store
-        self.setup_timeout = setup_timeout
+        self.settings = settings
+        self.is_sandbox_tried = False
         self.log = log
         self.post = post
         self.chore: Cancel | None = None  # while one runs, no task can
@@ -10558,8 +11569,12 @@ class Upkeep:
         if self.chore:
             return True
         if self.recovery_due:
-            if time.monotonic() >= self.look_at:
+            if time.monotonic() < self.look_at or (is_leaving and not self.is_sandbox_tried):
+                return False
+            if self.is_sandbox_tried:
                 self._start_chore(self.slot.recover, self._recovered)
+            else:  # first, as recovery runs hooks
+                self._start_chore(self._try_sandbox, self._sandbox_tried)
         elif self.pushing_due and not (is_leaving or self.sickness or self.store.state.active_task_id):
             self.pushing_due = False
             self._start_chore(self.slot.push_stranded, lambda _: None)
@@ -10583,6 +11598,22 @@ class Upkeep:
 
         in_background(work, lambda error: self.post(partial(finish, error)))
 
+    def _try_sandbox(self, cancel: Cancel) -> None:
+        slot = self.slot
+        slot.tree.owner.end_survivors()  # of a crash, which should not have to wait for this
+        engines = [ENGINES[name] for name in installed_engines(self.settings.engines)]
+        try_sandbox(slot.sandbox, slot.folder, slot.clone, engines, cancel)
+
+    def _sandbox_tried(self, error: Exception | None) -> None:
+        status = self.slot.sandbox.status
+        self.store.state = self.store.state._replace(sandbox=one_line(status, 400))
+        if error:
+            self._fall_sick(explain(error))
+            return
+        self.is_sandbox_tried = True
+        if notice := unconfined_notice(status):
+            self.log.warn(notice)
+
     def _recovered(self, error: Exception | None) -> None:
         if error:
             self._fall_sick(f"cannot save the work in {self.slot.tree.path}: {explain(error)}")
@@ -10600,7 +11631,8 @@ class Upkeep:
         if time.monotonic() >= self.look_at and not self.recovery_due and not ahead.is_running:
             self.look_at = math.inf
             base = self.store.state.base
-            ahead.begin(base, self.setup_timeout, self._at_tip, lambda error: self.post(partial(self._looked, error)))
+            timeout = self.settings.timeouts.engine
+            ahead.begin(base, timeout, self._at_tip, lambda error: self.post(partial(self._looked, error)))
 
     def _at_tip(self, tip: str, cancel: Cancel) -> bool:
         """In the look's thread. Returns whether to go on to setup."""
@@ -10698,7 +11730,7 @@ class Worker(Observer, LinkHandler):
         self.relay = McpRelay(settings.hub, key)
         self.readiness = Readiness(settings, slot)
         self.project = ProjectCheck(settings, key, slot.clone)
-        self.upkeep = Upkeep(slot, settings.timeouts.engine, log, self.post)
+        self.upkeep = Upkeep(slot, settings, log, self.post)
         self.lease = Lease(self.state.active_task_id, time.time())
         self.presence = Presence(self.link, settings, slot.clone, self.readiness, self.lease)
         self.departure = Departure()
@@ -10728,7 +11760,9 @@ class Worker(Observer, LinkHandler):
         """Work until told to leave. Returns the way of leaving, or raises the hub's refusal."""
         fresh = self.state._replace(pid=os.getpid(), version=__version__, link=LinkState.CONNECTING, link_error=None)
         way = self.departure.way
-        self._save(fresh._replace(refused=None, leaving=way.value if way else None, repository_known=None))
+        self._save(
+            fresh._replace(refused=None, leaving=way.value if way else None, repository_known=None, sandbox=None)
+        )
         in_thread(self.link.read_for_ever)
         try:
             while not self.departure.is_over:
@@ -11223,13 +12257,14 @@ class Flag(NamedTuple):
     placeholder: str = ""  # none for a switch
     read: Callable[[str], Any] = str
     is_optional: bool = True  # of an argument
+    is_repeatable: bool = False
 
     def add_to(self, parser: argparse.ArgumentParser, is_hidden: bool) -> None:
         options: Json = {"help": argparse.SUPPRESS if is_hidden else self.help}
         if not self.spellings.startswith("-"):
             options.update(nargs="?" if self.is_optional else None, metavar=self.placeholder or None, type=self.read)
         elif self.placeholder:
-            options.update(metavar=self.placeholder, type=self.read)
+            options.update(metavar=self.placeholder, type=self.read, action="append" if self.is_repeatable else "store")
         else:
             options.update(action="store_true")
         parser.add_argument(*self.spellings.split(), **options)
@@ -11266,7 +12301,7 @@ def command(name: str, purpose: str, example: str, *flags: Flag) -> Callable[[Ca
 
 
 # ==== Shared flags ====
-# uses: Profile; All engines; Settings; Declaring commands
+# uses: Profile; All engines; Sandbox; Settings; Declaring commands
 
 MINUTES = checked(float, as_number, "a number of minutes above 0")
 _ENGINE_LIST = checked(
@@ -11293,11 +12328,21 @@ CAPABILITIES = Flag("--capabilities", "capabilities to tell the hub", "LIST", sp
 ENGINE_TIMEOUT = Flag(
     "--engine-timeout", "limit for each engine turn, setup and test run (default: 90)", "MIN", MINUTES
 )
+_SANDBOX_MODE = checked(str.strip, SANDBOX_MODES.__contains__, "auto, require or off")
+_PLACE = checked(lambda text: text and os.path.abspath(os.path.expanduser(text)), bool, "a path")
+_VARIABLE = checked(str, lambda name: re.fullmatch(r"[^\s=]+", name), "the name of a variable")
+SANDBOX_SETTINGS = (
+    Flag("--sandbox", "auto (the default) confines tasks where it can; or require, or off", "MODE", _SANDBOX_MODE),
+    Flag("--allow", "let tasks write there; repeatable", "PATH", _PLACE, is_repeatable=True),
+    Flag("--allow-read", "let tasks read a hidden place; repeatable", "PATH", _PLACE, is_repeatable=True),
+    Flag("--allow-env", "let tasks have a secret variable; repeatable", "NAME", _VARIABLE, is_repeatable=True),
+)
 _ROUNDS = checked(int, ROUNDS.allows, ROUNDS.wanted)
 TASK_SETTINGS = (
     ENGINE_TIMEOUT,
     Flag("--stall-timeout", "limit for an engine's silence, doubled inside a tool (default: 30)", "MIN", MINUTES),
     Flag("--repair-rounds", "how often failing tests go back to the engine (default: 1)", "N", _ROUNDS),
+    *SANDBOX_SETTINGS,
 )
 AGENT_SETTINGS = (
     HUB,
@@ -11333,19 +12378,30 @@ class Choice(NamedTuple):
 
 def with_flags(settings: Settings, args: Args) -> Settings:
     """Apply the flags that were given. The agent, the clone and the hub are found in other ways."""
-    given = {}
+    given: Json = {}
     for name in set(Settings._fields) - {"agent_id", "repo", "hub"}:
         value = getattr(args, name.removesuffix("_min"), None)
         if value is not None and value is not False and value != "":
-            given[name] = value
+            adds = name.startswith("allow")  # or the fix for one refusal would bring back an earlier one
+            given[name] = list(dict.fromkeys([*getattr(settings, name), *value])) if adds else value
     return settings._replace(**given)
+
+
+def with_sandbox_variables(settings: Settings) -> Settings:
+    places = [_PLACE(text.strip()) for text in os.environ.get("CORTEX_ALLOW", "").split(os.pathsep) if text.strip()]
+    try:
+        mode = _SANDBOX_MODE(os.environ.get("CORTEX_SANDBOX", "").strip() or settings.sandbox)
+    except argparse.ArgumentTypeError as error:
+        raise UsageError(f"CORTEX_SANDBOX: {error}", "set it to one of those, or unset it") from None
+    return with_flags(settings, Args(sandbox=mode, allow=places))
 
 
 def fresh_settings(args: Args, agent_id: str) -> Settings:
     """From the flags, the environment and the defaults, with no hub yet."""
     choice = Choice.of(args)
     env = {name: os.environ[name] for name in REMEMBERED_VARIABLES if os.environ.get(name, "").strip()}
-    return with_flags(Settings(agent_id, str(choice.repo_path), "", env=env), args)._replace(api_key=choice.key)
+    settings = with_sandbox_variables(Settings(agent_id, str(choice.repo_path), "", env=env))
+    return with_flags(settings, args)._replace(api_key=choice.key)
 
 
 # ==== Choosing the agent ====
@@ -11511,7 +12567,7 @@ def withhold_keys(repo: Path, settings: Settings | None, key: str = "") -> None:
 
 
 # ==== An agent's clone ====
-# uses: Git; Clone; Origin; Remote addresses; Stored state; Settings; Terminal
+# uses: Git; Clone; Origin; Remote addresses; Sandbox; Stored state; Settings; Terminal
 
 
 def clone_into(folder: Folder, url: str) -> Path:
@@ -11548,10 +12604,19 @@ def clone_of(folder: Folder) -> Clone | None:
     return None
 
 
+def sandbox_of(folder: Folder) -> Sandbox:
+    """For the hooks that a recovery may run, where no agent is running."""
+    with suppress(CwError):
+        if settings := read_settings(folder):
+            return Sandbox(settings.grants())
+    return Sandbox(Grants())
+
+
 # ==== cw run ====
 # uses: Clone; Remote addresses; Profile; Engine interface; A shell line as the engine; All engines; Tasks;
-#       Outcomes; History; Private files; Stored state; Attempt; Slot; Settings; Probes; Worker loop; Terminal;
-#       Declaring commands; Shared flags; Choosing the agent; Finding the hub and the key; An agent's clone
+#       Outcomes; History; Sandbox; Private files; Stored state; Attempt; Slot; Settings; Probes;
+#       Trying the sandbox; Worker loop; Terminal; Declaring commands; Shared flags; Choosing the agent;
+#       Finding the hub and the key; An agent's clone
 
 _EXIT_CODES = {Status.COMPLETED: 0, Status.REVIEW: 3, Status.INTERRUPTED: 130}
 
@@ -11642,7 +12707,7 @@ def _recover_run(slot: Slot) -> None:
         slot.tree.release()
 
 
-def _recover_other_runs(source: str) -> None:
+def _recover_other_runs(source: str, sandbox: Sandbox) -> None:
     """A slot that was the second of two at a crash might otherwise never be used again."""
     for folder in _run_folders(source):
         if not folder.path.exists():
@@ -11650,12 +12715,12 @@ def _recover_other_runs(source: str) -> None:
         lock = agent_lock(folder)
         with suppress(Damaged):
             if read_state(folder).running and (clone := clone_of(folder)) and lock.try_acquire():
-                _recover_run(Slot(folder, lock, clone, warn))
+                _recover_run(Slot(folder, lock, clone, sandbox, warn))
                 lock.release()
 
 
 @contextmanager
-def _run_slot(local: Clone | None, url: str) -> Iterator[Slot]:
+def _run_slot(local: Clone | None, url: str, sandbox: Sandbox, engine: Engine) -> Iterator[Slot]:
     """The first slot of this repository that is free, with all crashed runs recovered."""
     source = strip_credentials(url)
     if local:  # its other worktrees share the slots
@@ -11668,10 +12733,13 @@ def _run_slot(local: Clone | None, url: str) -> Iterator[Slot]:
     else:
         raise CwError("too many runs at once in this repository", "wait for one to end")
     try:
-        slot = Slot(folder, lock, local or Clone.open(clone_into(folder, url)), warn)
+        slot = Slot(folder, lock, local or Clone.open(clone_into(folder, url)), sandbox, warn)
         slot.take_charge()
+        try_sandbox(sandbox, folder, slot.clone, [] if isinstance(engine, ShellEngine) else [engine], Cancel())
+        if notice := unconfined_notice(sandbox.status):
+            warn(notice)
         _recover_run(slot)
-        _recover_other_runs(source)
+        _recover_other_runs(source, sandbox)
         yield slot
     finally:
         lock.release()
@@ -11785,7 +12853,7 @@ def cmd_run(args: Args) -> int:
     local = None if is_url(choice.repo) else Clone.open(choice.repo_path)
     withhold_keys(local.path if local else Path.home(), None)
     engine = _choose_engine(args, settings)
-    with _run_slot(local, choice.repo) as slot:
+    with _run_slot(local, choice.repo, Sandbox(settings.grants("cw run …")), engine) as slot:
         task = _task_from_flags(args, slot, engine)
         push = bool(slot.clone.origin_url) and not args.no_push
         display = _RunDisplay(slot.store, to_stderr=args.json)
@@ -11835,7 +12903,7 @@ def remove_service(folder: Folder) -> None:
 def only_copies(folder: Folder, lock: FileLock) -> list[str]:
     """The work of a stopped agent that exists nowhere else."""
     if clone := clone_of(folder):
-        return Slot(folder, lock, clone, warn).only_copies()
+        return Slot(folder, lock, clone, sandbox_of(folder), warn).only_copies()
     stranded = list(folder.path.glob("kept/*"))
     try:
         is_tidy = (folder / "state.json").exists() and not read_state(folder).work
@@ -11851,7 +12919,7 @@ def remove_agent(folder: Folder, lock: FileLock) -> None:
     Owner(folder).end_survivors()
     remove_service(folder)
     if clone := clone_of(folder):
-        leave_clone(Worktree(folder, clone))
+        leave_clone(Worktree(folder, clone, sandbox_of(folder)))
     for path in list(folder.path.iterdir()):
         if path != lock.path:  # last, as `cw stop` takes the free lock for the end of everything
             despite_readers(partial(remove_tree, path))
@@ -11947,8 +13015,8 @@ def roll_back(file: Path, only_from: bytes | None = None) -> str:
 
 
 # ==== Being an agent ====
-# uses: This system; Locks; Processes; Clone; All engines; Worktree; Stored state; Slot; Settings; Hub frames;
-#       Leaving; Worker loop; Terminal; This program; Finding the hub and the key; An agent's clone;
+# uses: This system; Locks; Processes; Clone; All engines; Sandbox; Worktree; Stored state; Slot; Settings;
+#       Hub frames; Leaving; Worker loop; Terminal; This program; Finding the hub and the key; An agent's clone;
 #       Removing an agent; Replacing this file
 
 RELOAD_EXIT = 75  # asks the supervisor of a Windows service to start the new version
@@ -12002,7 +13070,7 @@ def serve(launch: Launch) -> int:
                 _leave_other_clone(folder, lock, clone)
                 save_settings(settings._replace(repo=str(clone.path)), log.warn)
                 os.chdir(clone.path)  # a folder in use cannot be deleted on Windows, nor unmounted elsewhere
-                way = _work_until_told(launch, Slot(folder, lock, clone, log.warn), log)
+                way = _work_until_told(launch, Slot(folder, lock, clone, Sandbox(settings.grants()), log.warn), log)
             if way is Way.RELOAD and not launch.trial and lock.descriptor:
                 SYSTEM.become(launch.command, launch._replace(lock=lock.descriptor).to_line(), lock.descriptor)
                 return RELOAD_EXIT
@@ -12037,7 +13105,7 @@ def _leave_other_clone(folder: Folder, lock: FileLock, clone: Clone) -> None:
         if work := only_copies(folder, lock):
             problem = f"{folder.name} still has work in {old.path}: {'; '.join(work)}"
             raise CwError(problem, "give this agent another name")
-        leave_clone(Worktree(folder, old))
+        leave_clone(Worktree(folder, old, sandbox_of(folder)))
 
 
 def _work_until_told(launch: Launch, slot: Slot, log: Log) -> Way | None:
@@ -12106,7 +13174,7 @@ def _may_vanish(folder: Folder, lock: FileLock, log: Log) -> bool:
     try:
         work = only_copies(folder, lock)
         if work and (clone := clone_of(folder)):
-            Slot(folder, lock, clone, log.info).push_stranded(Cancel())
+            Slot(folder, lock, clone, sandbox_of(folder), log.info).push_stranded(Cancel())
             work = only_copies(folder, lock)
     except (CwError, OSError) as error:
         work = [explain(error)]
@@ -12237,7 +13305,7 @@ def _settings_to_start(args: Args) -> Settings:
         return settings
     with suppress(Damaged):  # a bare start of a known agent starts it as before
         if saved := read_settings(settings.folder):
-            before = with_flags(saved, args)._replace(env={**saved.env, **settings.env})
+            before = with_flags(with_sandbox_variables(saved), args)._replace(env={**saved.env, **settings.env})
             return before._replace(api_key=choice.key, key_borrowed=False) if choice.key else before
     return settings
 
@@ -12427,7 +13495,8 @@ def cmd_restart(args: Args) -> int:
 
 
 # ==== cw ls and status ====
-# uses: Kept work; Stored state; Slot; Settings; Terminal; Declaring commands; Shared flags; Choosing the agent
+# uses: Kept work; Stored state; Slot; Settings; Trying the sandbox; Terminal; Declaring commands; Shared flags;
+#       Choosing the agent
 
 
 class _AgentView:
@@ -12487,6 +13556,7 @@ class _AgentView:
             "leaving": live.leaving,
             "refused": state.refused,
             "notReady": live.not_ready,
+            "sandbox": state.sandbox,
             "task": live.task and self._task_json(live.task),
             "activeTaskId": state.active_task_id,
             "engines": self.engines,
@@ -12530,6 +13600,8 @@ class _AgentView:
         if self.state.refused:
             yield "refused", self.state.refused
         yield from (("not ready", text) for text in self.live.not_ready)
+        if unconfined_notice(self.live.sandbox) and self.settings and self.settings.sandbox == "auto":
+            yield "no sandbox", str(self.live.sandbox)
         for name, why in self.live.signed_out.items():
             if f"{name}: {why}" not in self.live.not_ready:
                 yield "signed out", f"{name}: {why}"
@@ -12723,8 +13795,8 @@ def cmd_tail(args: Args) -> int:
 
 
 # ==== Rehearsal ====
-# uses: Clone; Origin; Profile; Kinds of project; Installs; Outcomes; A task's git folder; Worktree; Job; Snapshots;
-#       Setup; Slot; Probes; Terminal
+# uses: Clone; Origin; Profile; Kinds of project; Installs; Outcomes; A task's git folder; Sandbox; Worktree; Job;
+#       Snapshots; Setup; Slot; Probes; Terminal
 
 
 def check_stamps() -> Path:
@@ -12757,7 +13829,9 @@ def _rehearse_steps(job: Job, commit: str, to_stderr: bool) -> list[Finding]:
         say(f"• {name}: {line}", to_stderr=to_stderr)
         began = time.monotonic()
         result = run_line(line)
-        if result.failure:
+        if result.refusal:
+            findings.append(Finding(Level.FAIL, name, f"{line} failed: {result.refusal.message}", result.refusal.fix))
+        elif result.failure:
             detail = joined("\n", f"{line} failed ({result.failure})", last_lines(result.output, 40, 8000))
             fix = f"make it pass in a fresh clone, or change it in {PROFILE_PATH}"
             findings.append(Finding(Level.FAIL, name, detail, fix))
@@ -12779,10 +13853,10 @@ def _rehearse_steps(job: Job, commit: str, to_stderr: bool) -> list[Finding]:
     return findings
 
 
-def _rehearse(clone: Clone, base: str, commit: str, to_stderr: bool) -> list[Finding]:
+def _rehearse(clone: Clone, sandbox: Sandbox, base: str, commit: str, to_stderr: bool) -> list[Finding]:
     """Run setup and tests as a task would, in a temporary worktree."""
     folder = Folder(f".check-{random_hex(4)}")
-    tree = Worktree(folder, clone)
+    tree = Worktree(folder, clone, sandbox)
     transcript = Transcript(None, tree.path, echo=lambda text: say(text, "dim", to_stderr))
     job = Job(tree, transcript, REHEARSAL_TIMEOUT_S, task_variables("check", "check", "check"))
     try:
@@ -12798,7 +13872,9 @@ def _rehearse(clone: Clone, base: str, commit: str, to_stderr: bool) -> list[Fin
         remove_tree(folder.path)
 
 
-def rehearse(clone: Clone, findings: Sequence[Finding], if_changed: bool, to_stderr: bool) -> Iterator[Finding]:
+def rehearse(
+    clone: Clone, sandbox: Sandbox, findings: Sequence[Finding], if_changed: bool, to_stderr: bool
+) -> Iterator[Finding]:
     import hashlib
 
     base = Origin(clone).default_branch()
@@ -12816,13 +13892,13 @@ def rehearse(clone: Clone, findings: Sequence[Finding], if_changed: bool, to_std
         detail = "this clone's differs from the origin's, which tasks use"
         yield Finding(Level.WARN, "profile", detail, "commit and push it, or pull")
     stamp = check_stamps() / f"{hashlib.sha256(os.fsencode(os.path.realpath(clone.path))).hexdigest()[:16]}.json"
-    fingerprint = _fingerprint(clone, commit, findings)
+    fingerprint = digest(_fingerprint(clone, commit, findings), sandbox.grants, sandbox.status)
     with suppress(ValueError):
         if if_changed and as_dict(read_json(stamp)).get("fingerprint") == fingerprint:
             yield Finding(Level.OK, "rehearsal", "skipped: nothing has changed since it last passed")
             return
     stamp.unlink(missing_ok=True)
-    results = _rehearse(clone, base, commit, to_stderr)
+    results = _rehearse(clone, sandbox, base, commit, to_stderr)
     if not has_failure(results):
         make_private_folder(stamp.parent)
         write_json(stamp, {"fingerprint": fingerprint, "at": iso_time(time.time())})
@@ -12830,8 +13906,8 @@ def rehearse(clone: Clone, findings: Sequence[Finding], if_changed: bool, to_std
 
 
 # ==== cw check ====
-# uses: Processes; Installing programs; Clone; All engines; Settings; Probes; Terminal; Declaring commands;
-#       Shared flags; Choosing the agent; Finding the hub and the key; Rehearsal
+# uses: Processes; Installing programs; Clone; All engines; Sandbox; Settings; Probes; Trying the sandbox; Terminal;
+#       Declaring commands; Shared flags; Choosing the agent; Finding the hub and the key; Rehearsal
 
 
 def _survey(clone: Clone, settings: Settings) -> list[Finding]:
@@ -12893,8 +13969,10 @@ def check_machine(settings: Settings, yes: bool, if_changed: bool, as_json: bool
     if _install_missing(findings, yes):
         say("Looking again. If a new tool is still not found, open a new terminal.", to_stderr=True)
         findings = say_findings(_survey(clone, settings), as_json)
+    sandbox = Sandbox(settings.grants("" if settings.hub else "cw check"))
+    findings += say_findings([sandbox_finding(sandbox, clone, settings.engines)], as_json)
     if not has_failure(findings):
-        findings += say_findings(rehearse(clone, findings, if_changed, as_json), as_json)
+        findings += say_findings(rehearse(clone, sandbox, findings, if_changed, as_json), as_json)
     return conclude(findings, as_json, "This machine is ready.", "This machine is not ready: mend what is marked ✗.")
 
 
@@ -12908,6 +13986,7 @@ def check_machine(settings: Settings, yes: bool, if_changed: bool, as_json: bool
     JSON,
     REPO,
     ENGINES_FLAG,
+    *SANDBOX_SETTINGS,
 )
 def cmd_check(args: Args) -> int:
     return check_machine(settings_to_inspect(args), args.yes, args.if_changed, args.json)
@@ -13020,8 +14099,9 @@ def cmd_update(args: Args) -> int:
 
 # ==== cw doctor ====
 # uses: This system; Network; WebSocket; Clone; Origin; Remote addresses; Needs; MCP entries; Engine interface;
-#       All engines; Stored state; Settings; Probes; Hub frames; The hub's project; Terminal; Declaring commands;
-#       Shared flags; Choosing the agent; Finding the hub and the key; Replacing this file; cw update
+#       All engines; Sandbox; Stored state; Settings; Probes; Trying the sandbox; Hub frames; The hub's project;
+#       Terminal; Declaring commands; Shared flags; Choosing the agent; Finding the hub and the key;
+#       Replacing this file; cw update
 
 
 def _examine(name: str, look: Callable[[], str], level: Level = Level.FAIL) -> Finding:
@@ -13040,9 +14120,12 @@ def _examine_tools(settings: Settings, thorough: bool) -> Iterator[Finding]:
         return f"{sys.version.split()[0]} on {SYSTEM.name}; cw {__version__}"
 
     yield _examine("python", python)
-    looks = [prober.engine_version, prober.engine_login]
+    sandbox = Sandbox(settings.grants("" if settings.hub else "cw start"))
+    with suppress(CwError):  # the look at the origin says what is wrong with the clone
+        yield sandbox_finding(sandbox, Clone.open(Path(settings.repo)), settings.engines)
+    looks: list[Callable[[Engine], Finding]] = [prober.engine_version, prober.engine_login]
     if thorough:
-        looks.append(prober.engine_works)
+        looks.append(partial(prober.engine_works, sandbox=sandbox))
     tools, engines = together(
         partial(in_parallel, [partial(prober.need, need) for need in (NEED_GIT, NEED_GH)]),
         partial(prober.engines, settings.engines, *looks),

@@ -5,7 +5,7 @@ import pytest
 from support.scripts import EDIT
 from support.world import until
 
-BROKEN = {"CORTEX_SETUP_CMD": 'echo >> "$HOME/setups"; echo "Progress: ++++"; echo "error: no libpq here"; exit 1'}
+BROKEN = {"CORTEX_SETUP_CMD": 'echo >> "$BOX/setups"; echo "Progress: ++++"; echo "error: no libpq here"; exit 1'}
 NEEDS_FILE = "test -e mended || { echo 'error: mended is missing'; exit 1; }"
 MEND = "SH touch mended"
 
@@ -23,7 +23,7 @@ def test_a_machine_with_a_broken_setup_leaves_the_queue_to_the_others(world, hub
     assert "no libpq here" in not_ready(world)
     world.start(hub, "b")
     assert [hub.wait_state(task, "review").failures for task in tasks] == [0, 0, 0]
-    assert (world.home / "setups").read_text() == "\n"
+    assert (world.box / "setups").read_text() == "\n"
 
 
 def test_a_tasks_own_broken_setup_command_does_not_rest_the_agent(world, hub):
@@ -132,7 +132,7 @@ def test_other_faults_that_would_fail_every_task_rest_the_agent_too(world, hub, 
     assert [task.failures for task in tasks] == [0, 0]
 
 
-KILL_CW = 'kill -9 "$(cat "$HOME/.cortex/worker/a/worker.pid")"'
+KILL_CW = "kill -9 $PPID"
 
 
 def test_a_setup_that_kills_cw_is_counted(world, hub):
@@ -150,8 +150,8 @@ def test_a_setup_ahead_that_kills_cw_is_not_tried_again(world, hub):
     world.spawn("start", "a", "--hub", hub.url, "--api-key", hub.key).wait(-9)
     world.tune(LOOK_EVERY_S=0.05, TICK_S=0.05)
     world.script(
-        "git", f'[ "${{*#*fetch}}" = "$*" ] || echo >> "$HOME/fetches"; exec {world.env["PATH"].split(":")[1]}/git "$@"'
+        "git", f'[ "${{*#*fetch}}" = "$*" ] || echo >> "$BOX/fetches"; exec {world.env["PATH"].split(":")[1]}/git "$@"'
     )
     second = world.start(hub)
-    until(lambda: second.code or ((world.home / "fetches").exists() and len((world.home / "fetches").read_text()) > 2))
+    until(lambda: second.code or ((world.box / "fetches").exists() and len((world.box / "fetches").read_text()) > 2))
     assert second.code is None

@@ -19,21 +19,21 @@ from support.world import LOADER, PRODUCT, World, until
 
 ROUNDS = int(os.environ.get("CAMPAIGN_ROUNDS", "48"))
 # Each git command of the worker is two steps, before and after; so are the engine, setup, tests and hooks.
-STEP = """echo >> "$HOME/steps"
-n=$(wc -l < "$HOME/steps")
-. "$HOME/at-steps"
+STEP = """echo >> "$BOX/steps"
+n=$(wc -l < "$BOX/steps")
+. "$BOX/at-steps"
 exit 0
 """
-ENGINE = """step; echo "work $CALL" > "work-$CALL.txt" && echo "work-$CALL.txt" >> "$HOME/written"; step
-. "$HOME/in-engine"
+ENGINE = """step; echo "work $CALL" > "work-$CALL.txt" && echo "work-$CALL.txt" >> "$BOX/written"; step
+. "$BOX/in-engine"
 """
 # It fails if that worker has been killed already: a dead process takes signals until it is reaped.
-KILL = '{ pid=$(cat "$HOME/worker") && kill -9 "$pid" && mkdir "$HOME/killed-$pid"; } 2>/dev/null'
+KILL = '{ pid=$(cat "$BOX/worker") && kill -9 "$pid" && mkdir "$BOX/killed-$pid"; } 2>/dev/null'
 JUMPY_CLOCK = """import os, pathlib, time
-def jumpy_time(real=time.time, home=pathlib.Path(os.environ["HOME"])):
-    jump = int((home / "jump").read_text() or 0)
+def jumpy_time(real=time.time, box=pathlib.Path(os.environ["BOX"])):
+    jump = int((box / "jump").read_text() or 0)
     if jump:
-        (home / "fired" / "clock_jump").touch()
+        (box / "fired" / "clock_jump").touch()
     return real() + jump
 time.time = jumpy_time
 """
@@ -44,12 +44,12 @@ TIDYING_S = 3
 
 def mark(fault):
     """A shell command that records that the fault has fired, and at which step."""
-    return f'wc -l < "$HOME/steps" > "$HOME/fired/{fault}"'
+    return f'wc -l < "$BOX/steps" > "$BOX/fired/{fault}"'
 
 
 def once(name, action):
     """A shell line that tries the action each time it is reached, until that succeeds."""
-    return f'[ -e "$HOME/spent-{name}" ] || {{ {action} && : > "$HOME/spent-{name}"; }}'
+    return f'[ -e "$BOX/spent-{name}" ] || {{ {action} && : > "$BOX/spent-{name}"; }}'
 
 
 class Round:
@@ -62,25 +62,26 @@ class Round:
         self.reclaim_chance = 0.4
         self.settled_at = None
         world.tune(**WAITS, READINESS_EVERY_S=0.5, FETCH_WAITS_S=[0.1])
+        world.let_the_engine_signal()
         world.fake_claude()
         world.script("step", STEP)
         world.script("git", f'step </dev/null; {basic_folder()}/git "$@"; code=$?; step </dev/null; exit $code')
-        (world.home / "engine.sh").write_text(ENGINE)
-        (world.home / "fired").mkdir()
+        (world.box / "engine.sh").write_text(ENGINE)
+        (world.box / "fired").mkdir()
         for name in ("steps", "at-steps", "in-engine", "jump", "written"):
-            (world.home / name).touch()
+            (world.box / name).touch()
 
     def steps(self):
-        return (self.world.home / "steps").read_text().count("\n")
+        return (self.world.box / "steps").read_text().count("\n")
 
     def fired(self):
-        return set(os.listdir(self.world.home / "fired"))
+        return set(os.listdir(self.world.box / "fired"))
 
     def kills(self):
         return sum(worker.code == -signal.SIGKILL for worker in self.workers)
 
     def write(self, name, text):
-        with open(self.world.home / name, "a") as file:
+        with open(self.world.box / name, "a") as file:
             file.write(text + "\n")
 
     def at_some_step(self, name, action):
@@ -99,24 +100,24 @@ class Round:
 
     def crash_again_in_recovery(self):
         self.crash_in_turn()
-        first = '"$HOME/fired/crash_in_turn"'
+        first = '"$BOX/fired/crash_in_turn"'
         step = f"$(($(cat {first}) + {self.chance.randint(1, self.lengths.recovery)}))"
         again = once("crash_again", f"{KILL} && {mark('crash_again_in_recovery')}")
         self.write("at-steps", f"[ ! -s {first} ] || [ $n -lt {step} ] || {again}")
 
     def outage(self):
-        self.at_some_step("outage", 'touch "$HOME/hub-down"; sleep 0.1')
+        self.at_some_step("outage", 'touch "$BOX/hub-down"; sleep 0.1')
 
     def refuse_some_times(self, fault):
         self.write(fault, "\n" * self.chance.randint(0, 2))
-        return f'step; [ ! -s "$HOME/{fault}" ] || {{ sed -i 1d "$HOME/{fault}"; {mark(fault)}; exit 1; }}'
+        return f'step; [ ! -s "$BOX/{fault}" ] || {{ sed -i 1d "$BOX/{fault}"; {mark(fault)}; exit 1; }}'
 
     def refused_push(self):
         self.add_to_hook("pre-receive", self.refuse_some_times("refused_push"), where="origin")
 
     def hanging_push(self):
         self.world.tune(GIT_TIMEOUT_S=2)
-        hang = f'[ -e "$HOME/fired/hanging_push" ] || {{ {mark("hanging_push")}; sleep 600; }}'
+        hang = f'[ -e "$BOX/fired/hanging_push" ] || {{ {mark("hanging_push")}; sleep 600; }}'
         self.add_to_hook(self.chance.choice(["pre-receive", "post-receive"]), hang, where="origin")
 
     def failing_hook(self):
@@ -124,10 +125,11 @@ class Round:
         self.add_to_hook(hook, self.refuse_some_times("failing_hook"))
 
     def missing_worktree(self):
-        self.test += "; " + once("missing_worktree", f'rm -rf "$PWD" && {mark("missing_worktree")}')
+        ask = 'touch "$BOX/delete-worktree" && while [ -e "$BOX/delete-worktree" ]; do sleep 0.01; done'
+        self.test += "; " + once("missing_worktree", f"{ask} && {mark('missing_worktree')}")
 
     def clock_jump(self):
-        self.at_some_step("clock_jump", f'echo {self.chance.choice([-86400, -60, 3600, 86400 * 30])} > "$HOME/jump"')
+        self.at_some_step("clock_jump", f'echo {self.chance.choice([-86400, -60, 3600, 86400 * 30])} > "$BOX/jump"')
 
     def full_disk(self):
         """The agent's folder or the clone's .git is on a small tmpfs, which fills up at some step."""
@@ -136,23 +138,28 @@ class Round:
         place = self.chance.choice([self.world.home / ".cortex", self.world.repo / ".git"])
         place.mkdir(exist_ok=True)
         saved = shutil.copytree(place, self.world.root / "saved")
-        subprocess.run([need("mount"), "-t", "tmpfs", "-o", "size=4m", "tmpfs", place], check=True)
-        self.stack.callback(subprocess.run, [need("umount"), "--lazy", place], check=True)
-        shutil.copytree(saved, place, dirs_exist_ok=True)
-        overflow = f'cat /dev/zero 2>&1 >> {place}/filler | grep -q "No space left"'
-        fill = f'{overflow} && touch "$HOME/full" && {mark("full_disk")}'
+        disk = self.world.box / "disk"  # so that a confined step can fill it
+        self.mount(disk, "-t", "tmpfs", "-o", "size=4m", "tmpfs")
+        self.mount(place, "--bind", shutil.copytree(saved, disk / "content"))
+        overflow = f'cat /dev/zero 2>&1 >> {disk}/filler | grep -q "No space left"'
+        fill = f'{overflow} && touch "$BOX/full" && {mark("full_disk")}'
         if self.chance.random() < 0.5:
             self.write("in-engine", once("full_disk", fill))
         else:
             self.at_some_step("full_disk", fill)
-        self.mend.append(place / "filler")
+        self.mend.append(disk / "filler")
+
+    def mount(self, place, *what):
+        place.mkdir(exist_ok=True)
+        subprocess.run([need("mount"), *what, place], check=True)
+        self.stack.callback(subprocess.run, [need("umount"), "--lazy", place], check=True)
 
     def add_task(self):
         return self.hub.add("Survive", testCommand=self.test, context={"setupCommand": "step; touch installed"})
 
     def start(self):
         command = [sys.executable, "-I", "-S", "-c", JUMPY_CLOCK + LOADER, PRODUCT, "start", "a", "--hub", self.hub.url]
-        line = 'echo $$ > "$HOME/worker"; exec "$@"'
+        line = 'echo $$ > "$BOX/worker"; exec "$@"'
         self.workers.append(self.world.launch("sh", "-c", line, "sh", *command, env={"CORTEX_API_KEY": self.hub.key}))
         return self.workers[-1]
 
@@ -169,19 +176,22 @@ class Round:
 
     def supervise(self, worker, task, awaited=None):
         """Play the service manager, the network and the operator until the task is settled."""
-        home, hub, deadline = self.world.home, self.hub, time.monotonic() + 60
+        box, hub, deadline = self.world.box, self.hub, time.monotonic() + 60
         while not self.is_over(task, awaited):
             assert time.monotonic() < deadline, hub.dump()
-            if (home / "hub-down").exists():
-                (home / "hub-down").unlink()
+            if (box / "hub-down").exists():
+                (box / "hub-down").unlink()
                 hub.down()
-                (home / "fired" / "outage").touch()
+                (box / "fired" / "outage").touch()
                 time.sleep(self.chance.random() / 2)
                 self.maybe_reclaim(task)
                 hub.up()
-            if (home / "full").exists():
+            if (box / "delete-worktree").exists():
+                shutil.rmtree(self.world.agent_dir() / "wt/a", ignore_errors=True)
+                (box / "delete-worktree").unlink()
+            if (box / "full").exists():
                 time.sleep(0.5)
-                for path in (*self.mend, home / "full"):
+                for path in (*self.mend, box / "full"):
                     path.unlink(missing_ok=True)
             if worker.code is not None:
                 self.maybe_reclaim(task)
@@ -195,7 +205,7 @@ class Round:
                 self.hub.reclaim(task)
 
     def disarm(self):
-        (self.world.home / "at-steps").write_text("")
+        (self.world.box / "at-steps").write_text("")
         for path in self.mend:
             path.unlink(missing_ok=True)
 
@@ -235,7 +245,7 @@ def steps_to_review(folder, crash):
         task = play.add_task()
         play.supervise(play.start(), task)
         assert (task.state, task.attempt, play.kills()) == ("review", 1, int(crash))
-        return play.steps() - (int((world.home / "fired" / "crash_in_turn").read_text()) if crash else 0)
+        return play.steps() - (int((world.box / "fired" / "crash_in_turn").read_text()) if crash else 0)
 
 
 @pytest.fixture(scope="session")
@@ -266,7 +276,7 @@ def test_no_work_is_lost(world, hub, seed, lengths, record_property):
         world.cw("stop", "a")
         worker.wait(None)
 
-        written = set((world.home / "written").read_text().split())
+        written = set((world.box / "written").read_text().split())
         record_property(
             "campaign_round",
             {

@@ -62,7 +62,8 @@ def test_work_that_the_hub_took_away_goes_to_a_kept_branch_and_is_built_on(world
 
 def test_a_task_that_kills_its_worker_does_not_loop_for_free(world, hub):
     world.fake_claude()
-    task = hub.add("Hungry", f'{EDIT}\nSH kill -9 "$(cat "$HOME/.cortex/worker/a/worker.pid")"')
+    world.let_the_engine_signal()
+    task = hub.add("Hungry", f"{EDIT}\nSH kill -9 $PPID")
     for _ in range(6):  # as a service manager would
         worker = world.start(hub)
         until(lambda worker=worker: worker.code is not None or task.failures)
@@ -74,13 +75,13 @@ def test_a_task_that_kills_its_worker_does_not_loop_for_free(world, hub):
 
 def test_a_stop_ends_a_hook_that_hangs_in_recovery(world, hub):
     world.fake_claude()
-    world.hook("pre-commit", 'touch "$HOME/in-hook"; sleep 600')
+    world.hook("pre-commit", 'touch "$BOX/in-hook"; sleep 600')
     first = world.start(hub)
     hub.add("Slow", f"{EDIT}\n{BLOCK}")
     began(world)
     first.kill()
     second = world.start(hub)
-    until((world.home / "in-hook").exists)
+    until((world.box / "in-hook").exists)
     second.signal(signal.SIGTERM)
     second.wait(0, timeout=12)
 

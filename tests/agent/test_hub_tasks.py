@@ -166,10 +166,8 @@ def test_the_next_attempt_of_a_revoked_task_builds_on_its_work(world, hub, agent
 def test_agents_of_one_clone_take_turns_to_test(world, hub, agent, parallel):
     world.profile(parallelTests=parallel)
     world.start(hub, "b")
-    alone = 'mkdir "$HOME/port" && sleep 0.5 && rmdir "$HOME/port"'
-    together = (
-        'touch "$HOME/in-$CORTEX_TASK_KEY"; until [ -e "$HOME/in-T1" ] && [ -e "$HOME/in-T2" ]; do sleep 0.02; done'
-    )
+    alone = 'mkdir "$BOX/port" && sleep 0.5 && rmdir "$BOX/port"'
+    together = 'touch "$BOX/in-$CORTEX_TASK_KEY"; until [ -e "$BOX/in-T1" ] && [ -e "$BOX/in-T2" ]; do sleep 0.02; done'
     tasks = [hub.add("Greet", EDIT, testCommand=together if parallel else alone, pin=pin) for pin in "ab"]
     assert [hub.wait_outcome(task)["status"] for task in tasks] == ["completed"] * 2
     assert len(world.calls()) == 2

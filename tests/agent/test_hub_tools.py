@@ -18,13 +18,13 @@ def call(name, number=1):
 def relay(world, hub, agent):
     """Post a body to the relay as the running engine would. Returns the status and the answer."""
     hub.mcp = world.engine("codex").url
-    hub.add("Call", f'SH echo "$CORTEX_MCP_TOKEN" > "$HOME/token"\n{BLOCK}')
+    hub.add("Call", f'SH echo "$CORTEX_MCP_TOKEN" > "$BOX/token"; cp "$TMPDIR/claude-mcp.json" "$BOX"\n{BLOCK}')
     began(world)
-    url = json.loads((world.agent_dir() / "claude-mcp.json").read_text())["mcpServers"]["cortex-hub"]["url"]
+    url = json.loads((world.box / "claude-mcp.json").read_text())["mcpServers"]["cortex-hub"]["url"]
 
     def post(body):
         with closing(http.client.HTTPConnection(url.split("/")[2], timeout=20)) as connection:
-            token = (world.home / "token").read_text().strip()
+            token = (world.box / "token").read_text().strip()
             connection.request("POST", "/mcp", body, {"Authorization": f"Bearer {token}"})
             response = connection.getresponse()
             return response.status, json.loads(response.read() or "null")

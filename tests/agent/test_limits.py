@@ -62,6 +62,6 @@ def test_long_events_are_not_held_for_the_hub(world, hub):
     world.fake_claude()
     worker = world.start(hub)
     event = {"type": "assistant", "message": {"content": [{"type": "text", "text": "😀" + "word " * 700_000}]}}
-    (world.home / "event").write_text(json.dumps(event) + "\n")
-    hub.wait_state(hub.add("Talk", f'{EDIT}\nSH for i in $(seq 40); do cat "$HOME/event"; done'), "review", timeout=90)
+    (world.box / "event").write_text(json.dumps(event) + "\n")
+    hub.wait_state(hub.add("Talk", f'{EDIT}\nSH for i in $(seq 40); do cat "$BOX/event"; done'), "review", timeout=90)
     assert peak_mib(worker.pid) < 100

@@ -14,12 +14,12 @@ from support.world import until, write_files
 def log_calls(world, tool):
     """Note each run of a real tool: its arguments, its niceness and its task."""
     real = os.readlink(world.bin / tool)
-    note = 'echo "$* | $(cut -d" " -f19 /proc/$$/stat) | $CORTEX_TASK_KEY" >> "$HOME/tool.log"'
-    world.script(tool, f'[ "$1" = --version ] || {note}\n{real} "$@" && touch "$HOME/tool.done"')
+    note = 'echo "$* | $(cut -d" " -f19 /proc/$$/stat) | $CORTEX_TASK_KEY" >> "$BOX/tool.log"'
+    world.script(tool, f'[ "$1" = --version ] || {note}\n{real} "$@" && touch "$BOX/tool.done"')
 
 
 def calls(world):
-    return [line.split(" | ") for line in (world.home / "tool.log").read_text().splitlines()]
+    return [line.split(" | ") for line in (world.box / "tool.log").read_text().splitlines()]
 
 
 def calls_of(world, task):
@@ -33,7 +33,7 @@ def start_warm(world, hub, tool, files=None):
     log_calls(world, tool)
     world.fake_claude()
     world.start(hub)
-    until((world.home / "tool.log").exists)
+    until((world.box / "tool.log").exists)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_what_install_scripts_built_is_not_stale(world, hub):
     start_warm(
         world, hub, "npm", {"package.json": json.dumps(package), "old.src": "", ".gitignore": "dist\nnode_modules\n"}
     )
-    until((world.home / "tool.done").exists)
+    until((world.box / "tool.done").exists)
     world.commit({"old.src": None, "new.src": ""})
     task = hub.wait_state(hub.add("Greet", EDIT, testCommand="ls dist"), "review", timeout=60)
     assert task.result["testOutput"] == "new.src"
@@ -79,7 +79,7 @@ def test_an_install_that_a_task_has_touched_is_never_used_again(world, hub):
 
 
 SLOW_SETUP = (
-    'echo "ran $CORTEX_TASK_KEY" >> "$HOME/setups"; until [ -e "$HOME/go" ]; do sleep 0.02; done; cp deps.txt made'
+    'echo "ran $CORTEX_TASK_KEY" >> "$BOX/setups"; until [ -e "$BOX/go" ]; do sleep 0.02; done; cp deps.txt made'
 )
 
 
@@ -91,7 +91,7 @@ def start_with_setup(world, hub, **profile):
 
 
 def setups(world):
-    return (world.home / "setups").read_text().split("\n")[:-1] if (world.home / "setups").exists() else []
+    return (world.box / "setups").read_text().split("\n")[:-1] if (world.box / "setups").exists() else []
 
 
 def test_a_task_waits_for_setup_that_it_will_use(world, hub):
@@ -99,7 +99,7 @@ def test_a_task_waits_for_setup_that_it_will_use(world, hub):
     until(lambda: setups(world))
     world.commit({"other.txt": "x"})
     task = hub.wait_state(hub.add("Greet", "SH cp made seen"), "accepted", "in_progress")
-    (world.home / "go").touch()
+    (world.box / "go").touch()
     assert set(world.files(hub.wait_state(task, "review").branch)) - set(world.files()) == {"seen"}
     assert "ran T1" not in setups(world)
 
@@ -114,13 +114,13 @@ def test_a_task_cancels_setup_that_it_will_not_use(world, hub, own_command):
         world.commit({"deps.txt": "2"})
         task = hub.add("Greet", "SH cp made seen")
         until(lambda: "ran T1" in setups(world))
-        (world.home / "go").touch()
+        (world.box / "go").touch()
         assert world.files(hub.wait_state(task, "review").branch)["seen"] == "2"
 
 
 @pytest.mark.parametrize("profile", [{}, {"setupInputs": ["deps.txt"], "setupAhead": False}])
 def test_other_commands_run_with_each_task_only(world, hub, profile):
-    (world.home / "go").touch()
+    (world.box / "go").touch()
     start_with_setup(world, hub, **profile)
     until((world.agent_dir() / "wt/a/deps.txt").exists)
     hub.wait_state(hub.add("Greet", EDIT), "review")
@@ -130,10 +130,10 @@ def test_other_commands_run_with_each_task_only(world, hub, profile):
 
 def test_an_idle_agent_sets_up_again_only_when_the_base_has_moved(world, hub):
     world.tune(LOOK_EVERY_S=0.05, TICK_S=0.02)
-    world.git("config", "remote.origin.uploadpack", 'echo >> "$HOME/looks"; git-upload-pack')
-    (world.home / "go").touch()
+    world.git("config", "remote.origin.uploadpack", 'echo >> "$BOX/looks"; git-upload-pack')
+    (world.box / "go").touch()
     start_with_setup(world, hub, setupInputs=["deps.txt"])
-    until(lambda: len((world.home / "looks").read_text()) > 8)
+    until(lambda: len((world.box / "looks").read_text()) > 8)
     assert setups(world) == ["ran "]
     world.commit({"deps.txt": "2"})
     until(lambda: setups(world) == ["ran ", "ran "])
@@ -213,12 +213,12 @@ def test_a_refresh_runs_no_script_that_the_user_has_turned_off(world, hub):
 
 
 def test_the_end_of_setup_ahead_does_not_kill_the_git_of_an_arriving_task(world, hub):
-    wait = 'touch "$HOME/began"; until [ -e "$HOME/listing" ]; do sleep 0.05; done'
+    wait = 'touch "$BOX/began"; until [ -e "$BOX/listing" ]; do sleep 0.05; done'
     world.profile(setupCommand=wait, setupInputs=["deps"])
-    slow = 'case "$*" in *for-each-ref*refs/cortex/kept/\\*/*) touch "$HOME/listing"; sleep 2;; esac'
+    slow = 'case "$*" in *for-each-ref*refs/cortex/kept/\\*/*) touch "$BOX/listing"; sleep 2;; esac'
     world.script("git", f'{slow}\nexec {basic_folder()}/git "$@"')
     world.fake_claude()
     world.start(hub)
-    until((world.home / "began").exists)
+    until((world.box / "began").exists)
     task = hub.wait_state(hub.add("Greet", EDIT), "review")
     assert (task.failures, task.attempt) == (0, 1), task.outcomes[0]

@@ -35,17 +35,20 @@ def test_a_worktree_that_was_deleted_is_made_again(world, hub, quick):
     until(
         lambda: shutil.rmtree(world.agent_dir() / "wt", ignore_errors=True) or not (world.agent_dir() / "wt").exists()
     )
-    task = hub.wait_state(hub.add("Two", f'SH [ "$CALL" != 2 ] || {{ rm -rf "$PWD"; return; }}\n{EDIT}'), "review")
-    assert task.failures == 0
+    task = hub.add("Two", f'SH [ "$CALL" != 2 ] || {{ {BLOCK.removeprefix("SH ")}; return; }}\n{EDIT}')
+    began(world)
+    shutil.rmtree(world.agent_dir() / "wt/a")
+    go(world)
+    assert hub.wait_state(task, "review").failures == 0
     assert set(world.files(task.branch)) == {"README.md", "hello.txt"}
 
 
 def test_a_machine_that_may_not_push_leaves_the_rotation_and_keeps_the_work(world, hub, quick):
-    world.git("config", "remote.origin.receivepack", 'test -e "$HOME/allowed" && git-receive-pack')
+    world.git("config", "remote.origin.receivepack", 'test -e "$BOX/allowed" && git-receive-pack')
     task = hub.add("Greet", f"{ONLY_FIRST}\n{EDIT}")
     assert hub.wait_outcome(task)["reason"] == "busy"
     until(lambda: "write access" in world.cw("ls").out)
     assert (task.attempt, world.status()["kept"][0]["kind"]) == (1, "unpushed")
-    (world.home / "allowed").touch()
+    (world.box / "allowed").touch()
     assert hub.wait_state(task, "review").failures == 0
     assert "hello.txt" in world.files(task.branch)

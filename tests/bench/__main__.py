@@ -10,6 +10,7 @@ from bench import goals, paired, soak, survey
 GROUPS = {
     "goals": goals.rows,
     "paired": paired.rows,
+    "sandbox": paired.sandbox_rows,
     "tasks": survey.tasks,
     "installs": survey.installs,
     "commands": survey.commands,

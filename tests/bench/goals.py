@@ -35,7 +35,7 @@ def git_rows():
 
 def npm_row():
     with Bench({**source_tree(200), **NODE_FILES}, tools=["npm"], prepare="npm install") as bench:
-        os.mkfifo(started := bench.world.home / "started")
+        os.mkfifo(started := bench.world.box / "started")
 
         def until_engine():
             bench.settle()
@@ -82,7 +82,7 @@ def process_rows():
         before = bench.cpu_ticks()
         time.sleep(30)
         yield ("Idle CPU in 30 s between readiness checks", f"{(bench.cpu_ticks() - before) * 10} ms", "", "", "none")
-        write_events(events := bench.world.home / "events", 200_000_000)
+        write_events(events := bench.world.box / "events", 200_000_000)
         parse = f"import json\nfor line in open({str(events)!r}, 'rb'): json.loads(line)"
         both = side_by_side(bench.task, lambda: timed(lambda: bench.run(sys.executable, "-I", "-S", "-c", parse)), 3)
         yield ("Peak memory while an engine prints 200 MB", mib(status_mib(bench.pid, "VmHWM")), "", "", "45 MiB")

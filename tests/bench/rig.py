@@ -17,8 +17,8 @@ from support.world import World, write_files
 
 # Builtins only, so that its own time is next to nothing.
 INSTANT_ENGINE = """case $1 in -p) ;; *) echo 2.1.358; exit ;; esac
-[ ! -p "$HOME/started" ] || echo > "$HOME/started"
-[ ! -e "$HOME/events" ] || cat "$HOME/events"
+[ ! -p "$BOX/started" ] || echo > "$BOX/started"
+[ ! -e "$BOX/events" ] || cat "$BOX/events"
 echo "$CORTEX_TASK_ID $$" >> change.txt
 echo '{"type":"result","is_error":false,"result":"Done."}'"""
 NETWORK_SETTINGS = ("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS", "HTTPS_PROXY", "NO_PROXY")

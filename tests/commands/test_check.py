@@ -126,18 +126,18 @@ def test_installs_need_consent(world):
     world.script("node", "echo v22.0.0")
     world.script(
         "npm",
-        f'echo "$@" > "$HOME/installed"; echo "echo 9.1.0" > {world.bin}/pnpm; sed -i "1i#!/bin/sh" {world.bin}/pnpm;'
+        f'echo "$@" > "$BOX/installed"; echo "echo 9.1.0" > {world.bin}/pnpm; sed -i "1i#!/bin/sh" {world.bin}/pnpm;'
         f"chmod +x {world.bin}/pnpm",
     )
     write_files(world.repo, {"package.json": '{"packageManager": "pnpm@9.1.0"}'})
     findings(world, code=1, input="y\n")
-    assert not (world.home / "installed").exists()
+    assert not (world.box / "installed").exists()
     assert findings(world, "-y")["pnpm"]["level"] == "ok"
-    assert (world.home / "installed").read_text() == "install -g pnpm@9.1.0\n"
+    assert (world.box / "installed").read_text() == "install -g pnpm@9.1.0\n"
 
 
 def test_the_question_is_asked_on_the_terminal_and_not_on_stdin(world):
-    world.script("npm", 'echo "$@" > "$HOME/installed"')
+    world.script("npm", 'echo "$@" > "$BOX/installed"')
     pid, terminal = pty.fork()
     if not pid:
         os.chdir(world.repo)
@@ -149,7 +149,7 @@ def test_the_question_is_asked_on_the_terminal_and_not_on_stdin(world):
     os.write(terminal, b"\n")
     os.waitpid(pid, 0)
     os.close(terminal)
-    assert (world.home / "installed").read_text() == "install -g @openai/codex\n"
+    assert (world.box / "installed").read_text() == "install -g @openai/codex\n"
 
 
 def test_a_failing_rehearsal_shows_its_end_without_the_key(world):
@@ -236,10 +236,10 @@ def test_a_machine_that_is_not_ready_declines_as_busy_and_recovers(world, hub, w
 
 def test_readiness_covers_sign_in(world, hub, watchful):
     world.start(hub)
-    (world.home / "logged-out").touch()
+    (world.box / "logged-out").touch()
     hub.wait(lambda: hub.agents["a"].said_busy and not hub.agents["a"].engines)
     assert "run `claude` and sign in" in world.cw("status", "a").out
-    (world.home / "logged-out").unlink()
+    (world.box / "logged-out").unlink()
     hub.wait_state(hub.add("Greet", EDIT), "review")
 
 

@@ -36,7 +36,7 @@ BREAKS = {
         "git", f'[ "$1" = --version ] && echo 2.20.1 || exec {world.env["PATH"].split(":")[1]}/git "$@"'
     ),
     "engine claude,engines": lambda world, hub: (world.bin / "claude").unlink(),
-    "sign-in claude,engines": lambda world, hub: (world.home / "logged-out").touch(),
+    "sign-in claude,engines": lambda world, hub: (world.box / "logged-out").touch(),
     "hub config": lambda world, hub: edit_json(world.agent_dir() / "start.json", apiKey=""),
     "worker version": lambda world, hub: hub.files.update({"/conductor/worker.mjs": b'__version__ = "9.0.0"'}),
     "handshake": lambda world, hub: edit_json(world.agent_dir() / "start.json", apiKey="another-key"),
@@ -87,7 +87,7 @@ def test_it_prints_the_entry_that_agy_needs(world, hub, healthy):
 
 
 def test_the_probe_finds_an_engine_that_cannot_run_commands(world, healthy):
-    (world.home / "engine.sh").write_text("echo probe-ok > probe.txt")
+    (world.box / "engine.sh").write_text("echo probe-ok > probe.txt")
     assert "did not run the command" in problems(world, "--probe")["probe claude"]
 
 

@@ -6,7 +6,7 @@ from support.world import until
 
 
 def test_the_first_release_opens_what_an_idle_agent_has_stored(world, hub, agent):
-    world.hook("pre-receive", 'mkdir "$HOME/once" 2>/dev/null || exit 0; exit 1', where="origin")
+    world.hook("pre-receive", 'mkdir "$BOX/once" 2>/dev/null || exit 0; exit 1', where="origin")
     refused = hub.add("Refused", EDIT, fallbacks=[{"executor": "codex"}], route={"executor": "claude"})
     hub.wait_state(refused, "review")
     world.hook("pre-commit", "exit 1")

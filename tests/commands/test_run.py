@@ -70,21 +70,21 @@ def test_the_prompt_arrives_on_stdin_uncut(world):
 
 
 def test_setup_engine_and_tests_know_their_task(world):
-    line = 'echo "$CORTEX_TASK_AGENT $CORTEX_TASK_ID $CORTEX_TASK_KEY" >> "$HOME/seen"'
+    line = 'echo "$CORTEX_TASK_AGENT $CORTEX_TASK_ID $CORTEX_TASK_KEY" >> "$BOX/seen"'
     result = world.task(f"{line}; {EDIT}", "--setup", line, "--test", line)
-    seen = (world.home / "seen").read_text().splitlines()
+    seen = (world.box / "seen").read_text().splitlines()
     assert len(seen) == 3
     assert len(set(seen)) == 1
     assert seen[0].split()[1:] == [result["taskId"], result["key"]]
 
 
 def test_a_command_is_the_tasks_else_the_variables_else_the_profiles(world):
-    world.profile(testCommand="echo profile", setupCommand='echo profile > "$HOME/setup"')
-    env = {"CORTEX_TEST_CMD": "echo variable", "CORTEX_SETUP_CMD": 'echo variable > "$HOME/setup"'}
-    flags = ("--test", "echo task", "--setup", 'echo task > "$HOME/setup"')
+    world.profile(testCommand="echo profile", setupCommand='echo profile > "$BOX/setup"')
+    env = {"CORTEX_TEST_CMD": "echo variable", "CORTEX_SETUP_CMD": 'echo variable > "$BOX/setup"'}
+    flags = ("--test", "echo task", "--setup", 'echo task > "$BOX/setup"')
     for expected, given, variables in (("profile", (), {}), ("variable", (), env), ("task", flags, env)):
         assert world.task(EDIT, *given, env=variables)["testOutput"] == expected
-        assert (world.home / "setup").read_text() == f"{expected}\n"
+        assert (world.box / "setup").read_text() == f"{expected}\n"
 
 
 def test_failing_tests_fail_the_run_and_keep_the_work(world):
@@ -101,15 +101,15 @@ def test_no_changes_is_a_failure_with_the_engines_last_words(world):
 
 
 def test_a_failing_setup_stops_before_the_engine(world):
-    result = world.task('touch "$HOME/ran"', "--setup", "echo no such package; exit 7", code=1)
+    result = world.task('touch "$BOX/ran"', "--setup", "echo no such package; exit 7", code=1)
     assert "setup failed (exit 7)" in result["error"]
     assert "no such package" in result["error"]
-    assert not (world.home / "ran").exists()
+    assert not (world.box / "ran").exists()
 
 
 def test_ctrl_c_saves_the_work(world):
-    run = world.spawn("run", "Slow", "--json", "--exec", f'{EDIT}; touch "$HOME/began"; sleep 600')
-    until((world.home / "began").exists)
+    run = world.spawn("run", "Slow", "--json", "--exec", f'{EDIT}; touch "$BOX/began"; sleep 600')
+    until((world.box / "began").exists)
     run.signal(signal.SIGINT)
     result = run.wait(130).json
     assert world.files(result["branch"])["hello.txt"] == "hello\n"
@@ -118,8 +118,8 @@ def test_ctrl_c_saves_the_work(world):
 
 @pytest.mark.parametrize("flags", [(), ("--no-push",)])
 def test_the_next_run_saves_the_work_of_one_that_was_killed(world, flags):
-    run = world.spawn("run", "Slow", *flags, "--exec", f'{EDIT}; touch "$HOME/began"; sleep 600')
-    until((world.home / "began").exists)
+    run = world.spawn("run", "Slow", *flags, "--exec", f'{EDIT}; touch "$BOX/began"; sleep 600')
+    until((world.box / "began").exists)
     run.kill()
     assert "interrupted task" in world.cw("ls").out
     assert "saved the work" in world.cw("run", "Next", "--exec", "echo 2 > two.txt").err
@@ -132,7 +132,7 @@ def test_the_next_run_saves_the_work_of_one_that_was_killed(world, flags):
 
 
 def test_runs_at_once_get_a_slot_each(world):
-    wait = 'touch "$HOME/$CORTEX_TASK_KEY"; until [ "$(ls "$HOME" | grep -c run-)" = 3 ]; do sleep 0.05; done'
+    wait = 'touch "$BOX/$CORTEX_TASK_KEY"; until [ "$(ls "$BOX" | grep -c run-)" = 3 ]; do sleep 0.05; done'
     runs = [world.spawn("run", "Together", "--json", "--exec", f"{wait}; pwd > where") for _ in range(3)]
     assert len({world.files(run.wait().json["branch"])["where"] for run in runs}) == 3
 

@@ -33,11 +33,11 @@ def test_a_signal_or_a_stop_file_does_the_same(world, hub, agent, how):
 
 
 def test_a_second_signal_exits_at_once_and_the_next_start_saves_the_work(world, hub, agent):
-    world.hook("pre-commit", 'mkdir "$HOME/hooked" 2>/dev/null || exit 0; sleep 600')
+    world.hook("pre-commit", 'mkdir "$BOX/hooked" 2>/dev/null || exit 0; sleep 600')
     task = hub.add("Slow", f'SH [ "$CALL" = 1 ] || return\n{EDIT}\n{BLOCK}')
     began(world)
     agent.signal(signal.SIGINT)
-    until((world.home / "hooked").exists)
+    until((world.box / "hooked").exists)
     agent.signal(signal.SIGINT)
     agent.wait(130)
     assert not world.processes()
@@ -121,7 +121,7 @@ def test_a_logout_hands_the_task_back(world, hub, agent):
 def test_a_shutdown_that_signals_every_process_charges_no_failure(world, hub, step):
     world.fake_claude()
     worker = world.start(hub, "a", "--repair-rounds", "0")
-    line = 'touch "$HOME/began"; sleep 600'
+    line = 'touch "$BOX/began"; sleep 600'
     fields = {"setup": {"context": {"setupCommand": line}}, "tests": {"testCommand": line}}[step]
     task = hub.add("Slow", EDIT, **fields)
     began(world)

@@ -19,13 +19,13 @@ def install(world, body, help_text=""):
           models) cat {AGY}/models.txt; exit ;;
         esac
         case "$2" in "Reply with OK.") cat {AGY}/success.jsonl; exit ;; esac
-        printf '%s\\0' "$@" > "$HOME/args"; cat > "$HOME/stdin"
+        printf '%s\\0' "$@" > "$BOX/args"; cat > "$BOX/stdin"
         {body}""",
     )
 
 
 def arguments(world):
-    return (world.home / "args").read_text().split("\0")[:-1]
+    return (world.box / "args").read_text().split("\0")[:-1]
 
 
 def run(world, *flags, code=0, **options):
@@ -56,7 +56,7 @@ def test_a_long_prompt_arrives_whole_by_stdin_or_by_file(world):
     text = "word " * 20_000
     install(world, f"touch hello.txt; cat {AGY}/success.jsonl", "--input-format")
     run(world, "--description", text)
-    assert text in json.loads((world.home / "stdin").read_text())["message"]["content"][0]["text"]
+    assert text in json.loads((world.box / "stdin").read_text())["message"]["content"][0]["text"]
     install(world, f"""cp "$(echo "$2" | cut -d' ' -f4)" seen; cat {AGY}/success.jsonl""")
     assert text in world.files(run(world, "--description", text)["branch"])["seen"]
 
@@ -170,7 +170,7 @@ def test_an_old_error_that_a_resumed_conversation_repeats_costs_no_task(world):
 @pytest.mark.parametrize("effort", ["xhigh", "max"])
 def test_the_highest_efforts_are_efforts(world, effort):
     listing = f"printf 'big-low\\nbig-{effort}\\n'"
-    world.script("agy", f'[ "$1" = models ] && {{ {listing}; exit; }}; printf "%s\\0" "$@" > "$HOME/args"; touch a')
+    world.script("agy", f'[ "$1" = models ] && {{ {listing}; exit; }}; printf "%s\\0" "$@" > "$BOX/args"; touch a')
     run(world, "--model", f"big-{effort}", "--effort", "low")
     assert arguments(world)[-2:] == ["--model", "big-low"]
 

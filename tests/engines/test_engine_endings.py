@@ -25,7 +25,7 @@ def error(text, **more):
 
 def trials(world):
     """How often the stand-in has been asked the one-line question."""
-    return len((world.home / "trials").read_text()) if (world.home / "trials").exists() else 0
+    return len((world.box / "trials").read_text()) if (world.box / "trials").exists() else 0
 
 
 def run(world, script, *flags, code=1, **options):
@@ -141,7 +141,7 @@ def test_a_refused_engine_leaves_and_comes_back_by_itself(world, hub):
     world.fake_claude()
     refusal = error("Invalid API key · Fix external API key").removeprefix("SH ")
     for script in ("engine.sh", "trial.sh"):
-        (world.home / script).write_text(f'echo hello > hello.txt\n[ -e "$HOME/mended" ] || {{ {refusal}; }}')
+        (world.box / script).write_text(f'echo hello > hello.txt\n[ -e "$BOX/mended" ] || {{ {refusal}; }}')
     world.start(hub)
     task = hub.add("Greet")
     assert hub.wait_outcome(task)["reason"] == "busy"
@@ -149,7 +149,7 @@ def test_a_refused_engine_leaves_and_comes_back_by_itself(world, hub):
     assert "hello.txt" in world.files(task.branch)
     until(lambda: "run `claude` and sign in" in world.cw("ls").out and trials(world) > 1)
     assert task.attempt == 1
-    (world.home / "mended").touch()
+    (world.box / "mended").touch()
     assert hub.wait_state(task, "review").failures == 0
 
 
@@ -293,12 +293,12 @@ def test_an_unknown_error_that_meets_every_question_costs_no_task(world, hub):
     world.fake_claude()
     trouble = error("Your flux capacitor subscription has lapsed").removeprefix("SH ")
     for script in ("engine.sh", "trial.sh"):
-        (world.home / script).write_text(f'touch work\n[ -e "$HOME/mended" ] || {{ {trouble}; }}')
+        (world.box / script).write_text(f'touch work\n[ -e "$BOX/mended" ] || {{ {trouble}; }}')
     tasks = [hub.add("Greet") for _ in range(4)]
     world.start(hub)
     assert hub.wait_outcome(tasks[0]).get("reason") == "busy"
     until(lambda: "flux capacitor" in world.cw("ls").out)
-    (world.home / "mended").touch()
+    (world.box / "mended").touch()
     assert [hub.wait_state(task, "review").failures for task in tasks] == [0, 0, 0, 0]
 
 
@@ -311,7 +311,7 @@ def test_an_unknown_error_is_the_tasks_if_the_engine_can_answer_something_else(w
 
 def test_an_engine_that_hangs_on_every_question_costs_no_task(world):
     world.tune(TRIAL_TIMEOUT_S=0.1)
-    (world.home / "trial.sh").write_text("sleep 600")
+    (world.box / "trial.sh").write_text("sleep 600")
     assert run(world, "SH sleep 600", "--stall-timeout", "0.001")["status"] == "logged-out"
 
 
@@ -345,7 +345,7 @@ def test_the_time_limit_covers_a_turns_retries(world):
     world.tune(BUSY_WAITS_S=[0] * 8)
     busy = error("overloaded").removeprefix("SH ")
     said = emit(type="assistant", message={"content": [{"type": "text", "text": "Hm."}]}).removeprefix("SH ")
-    (world.home / "engine.sh").write_text(f"{said}; sleep 1.2; {busy}")
+    (world.box / "engine.sh").write_text(f"{said}; sleep 1.2; {busy}")
     assert "timed out" in run(world, "", "--engine-timeout", "0.04")["error"]
 
 
@@ -362,24 +362,26 @@ def test_a_google_account_that_is_not_eligible_is_a_sign_in_problem(world):
 
 def test_gemini_is_checked_once_and_not_in_the_users_clone(world, hub):
     world.tune(READINESS_EVERY_S=0.05, TICK_S=0.02)
-    world.script("gemini", 'echo "$PWD $(ls -A)" >> "$HOME/gemini-starts"; exit 42')
-    world.script("claude", 'echo >> "$HOME/looks"')
+    world.script("gemini", 'echo "$PWD $(ls -A)" >> "$BOX/gemini-starts"; exit 42')
+    world.script("claude", 'echo >> "$BOX/looks"')
     world.start(hub)
-    until(lambda: (world.home / "looks").exists() and len((world.home / "looks").read_text()) > 3)
-    (place,) = (world.home / "gemini-starts").read_text().split()
-    assert not place.startswith(str(world.repo))
+    until(lambda: (world.box / "looks").exists() and len((world.box / "looks").read_text()) > 3)
+    places = (world.box / "gemini-starts").read_text().split()
+    assert len(places) <= 2  # for readiness, and for the sandbox's self-test
+    assert places
+    assert not [place for place in places if place.startswith(str(world.repo))]
 
 
 def test_trying_a_refused_engine_leaves_a_running_tasks_daemons_alone(world, hub):
     world.tune(LOGIN_RETRY_S=0.1, LOGIN_RETRY_LIMIT_S=0.1, TICK_S=0.05)
     world.fake_claude()
     refusal = '{"type":"turn.failed","error":{"message":"status 401"}}'
-    world.script("codex", f"""[ "$1" = login ] && exit; echo >> "$HOME/tries"; echo '{refusal}'; exit 1""")
+    world.script("codex", f"""[ "$1" = login ] && exit; echo >> "$BOX/tries"; echo '{refusal}'; exit 1""")
     world.start(hub)
     hub.wait_outcome(hub.add("Refused", route={"executor": "codex"}, fallbacks=[]))
-    daemon = """(setsid sleep 600 >/dev/null 2>&1 & echo $! > "$HOME/pid")"""
-    two_tries = ': > "$HOME/tries"; until [ "$(wc -l < "$HOME/tries")" -gt 2 ]; do sleep 0.05; done'
-    test = f'{daemon}; {two_tries}; kill -0 "$(cat "$HOME/pid")"'
+    daemon = """(setsid sleep 600 >/dev/null 2>&1 & echo $! > "$BOX/pid")"""
+    two_tries = ': > "$BOX/tries"; until [ "$(wc -l < "$BOX/tries")" -gt 2 ]; do sleep 0.05; done'
+    test = f'{daemon}; {two_tries}; kill -0 "$(cat "$BOX/pid")"'
     task = hub.add("Greet", EDIT, route={"executor": "claude"}, testCommand=test)
     assert hub.wait_outcome(task)["status"] == "completed"
 

@@ -290,7 +290,7 @@ def test_claudes_subagents_are_counted(world):
 
 def test_work_that_sandboxed_codex_cannot_commit_is_committed_for_it(world):
     world.engine("codex")
-    result = real_run(world, "codex", "write hello.txt hello", "run git add -A 2> said.txt")
+    result = real_run(world, "codex", "write hello.txt hello", "run git add -A 2> said.txt", flags=("--sandbox", "off"))
     files = world.files(result["branch"])
     assert files["hello.txt"] == "hello\n"
     assert "index.lock" in files["said.txt"]

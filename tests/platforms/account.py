@@ -52,8 +52,9 @@ class Account(Rig):
         self._cleanup.callback(system, "userdel", self.name)
         self._cleanup.callback(until, self._end_processes)
         self.gid = pwd.getpwnam(self.name).pw_gid
-        self.shared.mkdir()
-        os.chown(self.shared, self.uid, self.gid)
+        for folder in (self.shared, root / "box"):
+            folder.mkdir()
+            os.chown(folder, self.uid, self.gid)
         self.env = {
             "PATH": self.bin,
             "LANG": "C.UTF-8",

@@ -1,9 +1,11 @@
 #!/bin/sh
-# A fast stand-in for claude. Call N leaves $HOME/calls/N.prompt and N.args (NUL after each).
+# A fast stand-in for claude. Call N leaves $BOX/calls/N.prompt and N.args (NUL after each).
 #
-# Its work is $HOME/engine.sh if that exists, else the prompt's lines that start with "SH ".
+# Its work is $BOX/engine.sh if that exists, else the prompt's lines that start with "SH ".
 # That script runs in this shell, with $PROMPT (a path), $CALL and $SESSION: it can print events,
 # set SAY (the result's text), or exit before the result.
+
+export BOX="${BOX:-$HOME/../box}" # a service has no such variable
 
 case "$1 $2" in
 "--version "*)
@@ -11,7 +13,7 @@ case "$1 $2" in
   exit 0
   ;;
 "auth status")
-  if [ -e "$HOME/logged-out" ]; then
+  if [ -e "$BOX/logged-out" ]; then
     echo '{"loggedIn":false}'
     exit 1
   fi
@@ -20,29 +22,29 @@ case "$1 $2" in
   ;;
 esac
 
-# cw's one-line question is no call. It is answered by $HOME/trial.sh, or else with success.
+# cw's one-line question is no call. It is answered by $BOX/trial.sh, or else with success.
 case $PWD in
 */probe-claude/*)
-  echo >>"$HOME/trials"
+  echo >>"$BOX/trials"
   # shellcheck source=/dev/null
-  [ ! -e "$HOME/trial.sh" ] || . "$HOME/trial.sh"
+  [ ! -e "$BOX/trial.sh" ] || . "$BOX/trial.sh"
   echo '{"type":"result","subtype":"success","is_error":false,"result":"OK"}'
   exit 0
   ;;
 esac
 
-[ -d "$HOME/calls" ] || mkdir -p "$HOME/calls" || exit 1
+[ -d "$BOX/calls" ] || mkdir -p "$BOX/calls" || exit 1
 # With noclobber, two engines that start at once cannot take the same number.
 CALL=1
 set -C
-until true 2>/dev/null >"$HOME/calls/$CALL.prompt"; do
-  [ -e "$HOME/calls/$CALL.prompt" ] || exit 1
+until true 2>/dev/null >"$BOX/calls/$CALL.prompt"; do
+  [ -e "$BOX/calls/$CALL.prompt" ] || exit 1
   CALL=$((CALL + 1))
 done
 set +C
-PROMPT=$HOME/calls/$CALL.prompt
+PROMPT=$BOX/calls/$CALL.prompt
 cat >"$PROMPT"
-printf '%s\0' "$@" >"$HOME/calls/$CALL.args"
+printf '%s\0' "$@" >"$BOX/calls/$CALL.args"
 
 SESSION=$(printf '00000000-0000-4000-8000-%012d' "$CALL")
 fake_mode=default fake_model=claude-opus-5-6 fake_flag=
@@ -59,9 +61,9 @@ export PROMPT CALL SESSION
 printf '{"type":"system","subtype":"init","session_id":"%s","model":"%s","permissionMode":"%s","mcp_servers":[]}\n' \
   "$SESSION" "$fake_model" "$fake_mode"
 
-fake_script=$HOME/engine.sh
+fake_script=$BOX/engine.sh
 if [ ! -e "$fake_script" ]; then
-  fake_script=$HOME/calls/$CALL.sh
+  fake_script=$BOX/calls/$CALL.sh
   sed -n 's/^SH //p' "$PROMPT" >"$fake_script"
 fi
 # shellcheck source=/dev/null

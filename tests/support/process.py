@@ -5,6 +5,8 @@ import signal
 import subprocess
 import time
 
+OUR_TRACEBACK = 'cortex_worker.py", line'  # a task's own tests may print one too
+
 
 def until(predicate, timeout=20):
     """Return the predicate's first truthy value."""
@@ -63,7 +65,7 @@ class Process:
             self.popen.wait(timeout)
         except subprocess.TimeoutExpired:
             raise AssertionError(f"still running after {timeout} s:\n{self.text}") from None
-        assert "Traceback" not in self.text, self.text
+        assert OUR_TRACEBACK not in self.text, self.text
         assert code in (None, self.code), f"exit code {self.code}, not {code}:\n{self.text}"
         return self
 

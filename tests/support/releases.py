@@ -19,7 +19,7 @@ sys.addaudithook(crash_on_saving)
 """
 PAUSE = """
 if {command!r} in sys.argv:
-    open(os.path.expanduser("~/began"), "w").close()
+    open(os.environ["BOX"] + "/began", "w").close()
     time.sleep(1)
 """
 

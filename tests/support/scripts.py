@@ -5,15 +5,15 @@ from support.process import until
 EDIT = "SH echo hello > hello.txt"
 ONLY_FIRST = 'SH [ "$CALL" = 1 ] || return'
 # Waits in mid-turn until `go`.
-BLOCK = 'SH touch "$HOME/began"; until [ -e "$HOME/go" ]; do sleep 0.02; done'
+BLOCK = 'SH touch "$BOX/began"; until [ -e "$BOX/go" ]; do sleep 0.02; done'
 
 
 def began(world):
-    until((world.home / "began").exists)
+    until((world.box / "began").exists)
 
 
 def go(world):
-    (world.home / "go").touch()
+    (world.box / "go").touch()
 
 
 def daemon(world, hub, name="a", *flags, **options):

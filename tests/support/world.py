@@ -11,7 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import cortex_worker
-from support.process import Process, until
+from support.process import OUR_TRACEBACK, Process, until
 from support.services import SUPPORT, GitHubStub, ModelStub
 from support.tools import basic_folder, need
 
@@ -28,7 +28,7 @@ LOADER = (
 GITCONFIG = "[user]\nname = Test User\nemail = user@example.test\n[init]\ndefaultBranch = main\n"
 COMPANIONS = {
     "npm": ["node", "npx"],
-    "pnpm": ["node"],
+    **{name: ["node"] for name in ("pnpm", "new-pnpm", "yarn", "new-yarn", "husky")},
     "semver": ["node"],
     "uv": ["python3"],
     "cargo": ["rustc", "cc", "as", "ld"],
@@ -58,6 +58,7 @@ class World:
     def __init__(self, root):
         self.root = Path(root).resolve()
         self.home, self.bin, self.repo = self.root / "home", self.root / "bin", self.root / "app"
+        self.box = self.root / "box"  # $BOX: where a test and a task's confined scripts leave files for each other
         self.origin = self.root / "remotes" / "acme" / "app.git"
         self._colleague = self.root / "colleague"
         self.env = {
@@ -66,10 +67,13 @@ class World:
             "LANG": "C.UTF-8",
             "TMPDIR": str(self.root / "tmp"),
             "GIT_CONFIG_NOSYSTEM": "1",
+            "BOX": str(self.box),
+            "CORTEX_ALLOW": str(self.box),
         }
         self.spawned = []
+        self.prefix = []  # of each command
         self._model = self._github = None
-        for name in ("bin", "tmp", "output"):
+        for name in ("bin", "tmp", "output", "box"):
             (self.root / name).mkdir(parents=True)
         write_files(self.home, {".gitconfig": GITCONFIG})
         self.git("init", "--bare", "--template=", self.origin, cwd=self.root)
@@ -203,7 +207,7 @@ class World:
 
     def calls(self):
         """The stand-in's runs so far, each with `args` and `prompt`."""
-        saved = [path for path in self.home.glob("calls/*.args") if path.stat().st_size]
+        saved = [path for path in self.box.glob("calls/*.args") if path.stat().st_size]
         return [
             SimpleNamespace(
                 args=os.fsdecode(path.read_bytes()).split("\0")[:-1],
@@ -219,11 +223,22 @@ class World:
         assert all(hasattr(cortex_worker, name) for name in constants), constants
         self.env["TUNED_CONSTANTS"] = json.dumps({**json.loads(self.env.get("TUNED_CONSTANTS", "{}")), **constants})
 
+    def drop_root(self):
+        """From now on, run commands as an ordinary user with no capability, who owns this world's files."""
+        if os.geteuid() == 0:
+            self.prefix = [need("unshare"), "--map-user=1000", "--map-group=1000"]
+
+    def let_the_engine_signal(self):
+        """As on a kernel before Linux 6.12, for an engine that is to kill cw."""
+        self.tune(LANDLOCK_ABI_LIMIT=5)
+
     def launch(self, *command, input=None, env=None, cwd=None):
         """Start any command in this world. None as a value in `env` removes the variable."""
         env = {name: str(value) for name, value in {**self.env, **(env or {})}.items() if value is not None}
         files = self.root / "output" / str(len(self.spawned))
-        self.spawned.append(Process([str(part) for part in command], files, env, cwd or self.repo, input))
+        self.spawned.append(
+            Process([str(part) for part in (*self.prefix, *command)], files, env, cwd or self.repo, input)
+        )
         return self.spawned[-1]
 
     def run(self, *command, code=0, timeout=60, **options):
@@ -309,7 +324,7 @@ class World:
             stub.popen.kill()
             stub.popen.wait()
         bugs = [line for text in (*logs, *(process.text for process in self.spawned)) for line in text.splitlines()]
-        assert not [line for line in bugs if "a bug in cw" in line or "Traceback (most" in line]
+        assert not [line for line in bugs if "a bug in cw" in line or OUR_TRACEBACK in line]
 
     def _kill_strays(self):
         strays = self.processes()

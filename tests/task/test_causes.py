@@ -24,18 +24,18 @@ OUTPUTS = {
     "No module named 'app'": f"{NOISE}  File \"a.py\", line 1\nModuleNotFoundError: No module named 'app'\n",
     "it is Tuesday": f"{NOISE}it is Tuesday\n",
 }
-SHOW = 'cat "$HOME/output"; exit 1'
+SHOW = 'cat "$BOX/output"; exit 1'
 
 
 @pytest.mark.parametrize("cause", OUTPUTS)
 def test_of_failing_tests(world, cause):
-    (world.home / "output").write_text(OUTPUTS[cause])
+    (world.box / "output").write_text(OUTPUTS[cause])
     assert cause in world.task("touch a", "--test", SHOW, code=1)["error"][:200]
 
 
 @pytest.mark.parametrize("step", ["setup", "pre-commit", "pre-push", "pre-receive", "engine"])
 def test_of_every_other_step(world, step):
-    (world.home / "output").write_text(OUTPUTS["ERR_PNPM_FETCH_404"])
+    (world.box / "output").write_text(OUTPUTS["ERR_PNPM_FETCH_404"])
     if step.startswith("pre-"):
         world.hook(step, SHOW, where="origin" if step == "pre-receive" else "repo")
     flags = ("--setup", SHOW) if step == "setup" else ()
@@ -44,6 +44,6 @@ def test_of_every_other_step(world, step):
 
 @pytest.mark.parametrize("point", ["Should it be Postgres or SQLite?", "The flag exists already."])
 def test_of_an_engine_that_changed_nothing(world, hub, agent, point):
-    (world.home / "words").write_text("I have looked at the code with great care. " * 9 + f"\n\n{point}")
-    frame = hub.wait_outcome(hub.add("Greet", 'SH SAY=$(cat "$HOME/words")'))
+    (world.box / "words").write_text("I have looked at the code with great care. " * 9 + f"\n\n{point}")
+    frame = hub.wait_outcome(hub.add("Greet", 'SH SAY=$(cat "$BOX/words")'))
     assert point in frame["result"]["error"][:200]

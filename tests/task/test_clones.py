@@ -23,11 +23,11 @@ def test_the_oldest_supported_git_does_the_whole_job(world):
 
 
 def test_a_branch_that_the_user_took_over_after_a_crash_of_the_first_release_is_not_deleted(world):
-    engine = 'pwd > "$HOME/wt"; touch "$HOME/began"; sleep 600'
+    engine = 'pwd > "$BOX/wt"; touch "$BOX/began"; sleep 600'
     run = world.launch(*first_release(world.root), "run", "Slow", "--branch", "feature", "--exec", engine)
     began(world)
     run.kill()
-    world.git("worktree", "remove", "--force", (world.home / "wt").read_text().strip())  # it holds the branch
+    world.git("worktree", "remove", "--force", (world.box / "wt").read_text().strip())  # it holds the branch
     world.git("checkout", "feature")
     world.git("commit", "--allow-empty", "-m", "Mine")
     world.git("checkout", "main")
@@ -36,7 +36,7 @@ def test_a_branch_that_the_user_took_over_after_a_crash_of_the_first_release_is_
 
 
 def test_work_stashed_at_a_crash_is_listed(world):
-    run = world.spawn("run", "Slow", "--exec", f'{EDIT}; git stash -qu; touch "$HOME/began"; sleep 600')
+    run = world.spawn("run", "Slow", "--exec", f'{EDIT}; git stash -qu; touch "$BOX/began"; sleep 600')
     began(world)
     run.kill()
     world.task("touch two")
@@ -69,7 +69,7 @@ def test_a_fetch_moves_no_local_branch_whatever_the_refspec(world):
 
 
 def test_a_crash_leaves_no_pin_in_the_clone(world):
-    run = world.spawn("run", "Slow", "--exec", EDIT, "--test", 'touch "$HOME/began"; sleep 600')
+    run = world.spawn("run", "Slow", "--exec", EDIT, "--test", 'touch "$BOX/began"; sleep 600')
     began(world)
     run.kill()
     assert world.git("for-each-ref", "refs/cortex/pins") != ""
@@ -100,8 +100,8 @@ def test_with_reftable_stashed_work_is_kept(world, reftable):
 
 def test_with_reftable_the_worktree_is_recycled(world, reftable):
     for _ in range(2):
-        world.task(f'{EDIT}; stat -c %z README.md >> "$HOME/made"', cwd=reftable)
-    assert len(set((world.home / "made").read_text().splitlines())) == 1
+        world.task(f'{EDIT}; stat -c %z README.md >> "$BOX/made"', cwd=reftable)
+    assert len(set((world.box / "made").read_text().splitlines())) == 1
 
 
 def test_the_origin_is_the_first_of_its_addresses(world, hub):

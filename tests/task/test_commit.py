@@ -116,10 +116,10 @@ def test_an_install_stays_out_even_if_the_engine_unignores_it(world):
 
 def test_a_repair_round_starts_from_the_engines_files(world):
     engine = (
-        'if [ -e hello.txt ]; then ls > "$HOME/seen"; cat hello.txt >> "$HOME/seen"; touch fixed; else ' + EDIT + "; fi"
+        'if [ -e hello.txt ]; then ls > "$BOX/seen"; cat hello.txt >> "$BOX/seen"; touch fixed; else ' + EDIT + "; fi"
     )
     result = world.task(engine, "--test", "touch junit.xml; echo formatted > hello.txt; test -e fixed")
-    assert (world.home / "seen").read_text().split() == ["README.md", "hello.txt", "hello"]
+    assert (world.box / "seen").read_text().split() == ["README.md", "hello.txt", "hello"]
     assert changed(world, result) == ["A", "fixed", "A", "hello.txt"]
 
 
@@ -259,7 +259,7 @@ def test_large_files_go_through_lfs(world):
     assert "leak.bin holds" in world.task("echo $DEPLOY_TOKEN > leak.bin", env=secret, code=1)["error"]
 
 
-SECOND_TURN = '[ -e "$HOME/turn" ] || ! touch "$HOME/turn"'
+SECOND_TURN = '[ -e "$BOX/turn" ] || ! touch "$BOX/turn"'
 
 
 def test_a_repair_that_undoes_everything_is_no_success(world):

@@ -94,17 +94,17 @@ def test_a_commit_that_the_origin_refused_does_not_block_the_next_attempt(world,
 
 def test_a_refused_file_in_an_earlier_commit_does_not_block_the_next_attempt(world, hub, agent):
     world.hook("pre-receive", NO_LARGE_FILES, where="origin")
-    world.hook("pre-push", 'mkdir "$HOME/once" 2>/dev/null || exit 0; echo "fatal: Authentication failed" >&2; exit 1')
+    world.hook("pre-push", 'mkdir "$BOX/once" 2>/dev/null || exit 0; echo "fatal: Authentication failed" >&2; exit 1')
     task = hub.add("Greet", 'SH if [ "$CALL" = 1 ]; then echo large > large; touch small; else rm -f large; fi')
     hub.wait_state(task, "review")
     assert set(world.files(task.branch)) == {"README.md", "small"}
 
 
 def rerouted_pair(world, hub, engine, **fields):
-    """Agent a is at work when the hub gives its task to b. Its push is held until $HOME/land exists."""
+    """Agent a is at work when the hub gives its task to b. Its push is held until $BOX/land exists."""
     world.fake_claude()
-    (world.home / "engine.sh").write_text(engine)
-    wait = 'until [ -e "$HOME/land" ]; do sleep 0.02; done'
+    (world.box / "engine.sh").write_text(engine)
+    wait = 'until [ -e "$BOX/land" ]; do sleep 0.02; done'
     world.git("clone", world.origin, world.root / "second")
     world.hook("pre-push", wait)
     world.start(hub)
@@ -117,7 +117,7 @@ def rerouted_pair(world, hub, engine, **fields):
 
 
 FIRST = f'if [ "$CALL" = 1 ]; then echo first > one.txt; echo first > "$SHARED"; {BLOCK[3:]}; fi\n'
-AFTER_LANDING = 'touch "$HOME/land"; until git ls-remote --heads origin | grep -q cx/; do sleep 0.02; done'
+AFTER_LANDING = 'touch "$BOX/land"; until git ls-remote --heads origin | grep -q cx/; do sleep 0.02; done'
 
 
 @pytest.mark.parametrize("shared", ["same.txt", "breaks-tests"])
@@ -135,7 +135,7 @@ def test_the_late_work_of_an_earlier_attempt_fails_no_task(world, hub, shared):
 def test_late_work_is_not_merged_into_a_finished_task(world, hub):
     task = rerouted_pair(world, hub, f"SHARED=other.txt\n{FIRST}echo second > two.txt")
     commit = hub.wait_outcome(task)["result"]["commit"]
-    (world.home / "land").touch()
+    (world.box / "land").touch()
     until(lambda: world.status()["task"] is None)
     assert world.git("rev-parse", task.branch, cwd=world.origin) == commit
     assert "one.txt" in world.files("cx-kept/T1-1")

@@ -31,18 +31,18 @@ def test_files_that_belong_to_another_user_do_not_stop_the_agent(world, hub):
 
 def test_the_search_for_secrets_follows_no_link(world):
     use_lfs(world)
-    links = 'ln -s /dev/stdout out; mkfifo "$HOME/pipe"; ln -s "$HOME/pipe" pipe'
+    links = 'ln -s /dev/stdout out; mkfifo "$BOX/pipe"; ln -s "$BOX/pipe" pipe'
     result = world.task(f"seq 9 > new.bin; {links}", env={"DEPLOY_TOKEN": "made-up-Zq81xw7Lm"}, timeout=20)
     assert world.files(result["branch"])["out"] == "/dev/stdout"
 
 
 def test_geminis_settings_are_not_written_through_a_link(world, hub):
     world.commit({".gemini/settings.json": "{}"})
-    (world.home / "notes").write_text("mine")
-    world.script("gemini", '[ $# = 0 ] && exit 42; touch a; ln -sf "$HOME/notes" .gemini/settings.json')
+    (world.box / "notes").write_text("mine")
+    world.script("gemini", '[ $# = 0 ] && exit 42; touch a; ln -sf "$BOX/notes" .gemini/settings.json')
     world.start(hub)
     hub.wait_outcome(hub.add("Greet"))
-    assert (world.home / "notes").read_text() == "mine"
+    assert (world.box / "notes").read_text() == "mine"
 
 
 def test_the_package_manager_field_decides_between_lockfiles(world):
@@ -71,14 +71,14 @@ def test_links_in_a_copied_folder_stay_links(world):
 
 def test_setup_ahead_follows_the_default_branch_once_the_last_base_is_deleted(world, hub):
     world.tune(LOOK_EVERY_S=0.05, TICK_S=0.05)
-    world.profile(setupCommand='cat README.md >> "$HOME/setups"', setupInputs=["README.md"])
+    world.profile(setupCommand='cat README.md >> "$BOX/setups"', setupInputs=["README.md"])
     world.commit({"README.md": "release\n"}, "release")
     world.fake_claude()
     world.start(hub)
     hub.wait_state(hub.add("Greet", EDIT, baseBranch="release"), "review")
     world.git("branch", "-D", "release", cwd=world.origin)
     world.commit({"README.md": "newest\n"})
-    until(lambda: "newest" in (world.home / "setups").read_text(), 10)
+    until(lambda: "newest" in (world.box / "setups").read_text(), 10)
 
 
 @pytest.mark.parametrize("setting", ["commit.gpgsign", "user.name"])
@@ -94,10 +94,10 @@ def test_the_number_of_git_commands_does_not_grow_with_the_number_of_files(world
     world.git("add", ".gitattributes")
     world.git("commit", "-m", "Add rules that the files break")
     world.git("push")
-    world.script("git", f'echo >> "$HOME/git-calls"; exec {basic_folder()}/git "$@"')
+    world.script("git", f'echo >> "$BOX/git-calls"; exec {basic_folder()}/git "$@"')
     result = world.task("touch new")
     assert world.git("diff", "--name-only", "main", result["branch"], cwd=world.origin) == "new"
-    assert len((world.home / "git-calls").read_text()) < 60
+    assert len((world.box / "git-calls").read_text()) < 60
 
 
 def test_a_setup_with_many_files_leaves_the_state_small_and_is_recovered(world, hub, agent):

@@ -7,7 +7,7 @@ from support.releases import first_release
 from support.world import until, write_files, write_script
 
 EDIT = "echo hello > hello.txt"
-WAIT = 'touch "$HOME/waiting"; until [ -e "$HOME/go" ]; do sleep 0.02; done'
+WAIT = 'touch "$BOX/waiting"; until [ -e "$BOX/go" ]; do sleep 0.02; done'
 HUSKY = "mkdir -p .husky/_; cp refuse.sh .husky/_/pre-commit; chmod +x .husky/_/*; git config core.hooksPath .husky/_"
 
 
@@ -25,14 +25,14 @@ def stash_something(world):
 
 def paused_run(world, engine, *flags):
     run = world.spawn("run", "Add a file", "--json", "--exec", engine, *flags)
-    until((world.home / "waiting").exists)
+    until((world.box / "waiting").exists)
     return run
 
 
 def collect_garbage(world):
     world.git("reflog", "expire", "--expire=now", "--all")
     world.git("gc", "--prune=now")
-    (world.home / "go").touch()
+    (world.box / "go").touch()
 
 
 @pytest.mark.parametrize("step", ["--setup", "--exec", "--test", "hook"])
@@ -159,14 +159,14 @@ def test_config_that_is_included_for_the_clones_folder_applies(world):
 
 @pytest.mark.parametrize("has_hook", [False, True])
 def test_the_commit_is_signed_from_the_clone_and_the_engines_own_need_no_key(world, has_hook):
-    signer = 'pwd >> "$HOME/signed-in"; cat >/dev/null; printf "\\n[GNUPG:] SIG_CREATED \\n" >&2; echo SIGNATURE'
-    world.git("config", "gpg.program", write_script(world.home / "gpg", signer))
+    signer = 'pwd >> "$BOX/signed-in"; cat >/dev/null; printf "\\n[GNUPG:] SIG_CREATED \\n" >&2; echo SIGNATURE'
+    world.git("config", "gpg.program", write_script(world.box / "gpg", signer))
     world.git("config", "commit.gpgsign", "true")
     if has_hook:
         world.hook("pre-commit", "true")
     result = world.task(f"{EDIT}; git add -A; git commit -qm mine")
     assert "gpgsig SIGNATURE" in world.git("cat-file", "commit", result["commit"])
-    assert set((world.home / "signed-in").read_text().split()) == {str(world.repo)}
+    assert set((world.box / "signed-in").read_text().split()) == {str(world.repo)}
 
 
 def test_the_engine_cannot_push_to_origin(world):
@@ -246,9 +246,9 @@ def test_a_submodule_with_folders_can_be_set_up_task_after_task(world):
 
 def test_the_tests_run_on_the_commit_with_what_the_hooks_changed(world):
     world.hook("pre-commit", "echo formatted > hello.txt; git add hello.txt")
-    test = 'grep formatted hello.txt && git diff --quiet HEAD && git rev-parse HEAD > "$HOME/tested"'
+    test = 'grep formatted hello.txt && git diff --quiet HEAD && git rev-parse HEAD > "$BOX/tested"'
     result = world.task(EDIT, "--test", test)
-    assert (world.home / "tested").read_text().strip() == result["commit"]
+    assert (world.box / "tested").read_text().strip() == result["commit"]
 
 
 @pytest.mark.parametrize("hook", ["pre-commit", "pre-push"])
@@ -261,17 +261,17 @@ def test_a_hooks_refusal_goes_back_to_the_engine(world, hook):
 
 def test_a_secret_goes_back_to_the_engine_without_its_value(world):
     value = "made-up-Zq81xK40pL7v"
-    engine = f'cat > "$HOME/prompt"; if grep -q "holds a secret" "$HOME/prompt"; then {EDIT}; else echo {value} > hello.txt; fi'
+    engine = f'cat > "$BOX/prompt"; if grep -q "holds a secret" "$BOX/prompt"; then {EDIT}; else echo {value} > hello.txt; fi'
     result = world.task(engine, env={"DEPLOY_TOKEN": value})
-    assert "hello.txt holds the value of DEPLOY_TOKEN" in (world.home / "prompt").read_text()
-    assert value not in (world.home / "prompt").read_text()
+    assert "hello.txt holds the value of DEPLOY_TOKEN" in (world.box / "prompt").read_text()
+    assert value not in (world.box / "prompt").read_text()
     assert value not in world.git("log", "-p", result["branch"], cwd=world.origin)
 
 
 def test_the_worktree_that_the_first_release_left_in_mid_turn_is_recovered(world):
     before = git_folder_of(world)
     old = world.launch(*first_release(world.root), "run", "Old", "--exec", f"echo old > old.txt; {WAIT}")
-    until((world.home / "waiting").exists)
+    until((world.box / "waiting").exists)
     old.kill()
     result = world.task(EDIT)
     assert world.files(result["branch"]) == {"README.md": "# App\n", "hello.txt": "hello\n"}

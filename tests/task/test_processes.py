@@ -27,9 +27,9 @@ def test_nothing_outlives_a_task(world, stray):
 
 def test_a_service_of_setup_lives_until_the_tests_and_one_of_the_engine_does_not(world):
     def daemon(name):
-        return f"setsid sh -c 'echo $$ > $HOME/{name}; exec env -i HOME=$HOME sleep 600' & until [ -s $HOME/{name} ]; do sleep 0.01; done"
+        return f"setsid sh -c 'echo $$ > $BOX/{name}; exec env -i HOME=$HOME sleep 600' & until [ -s $BOX/{name} ]; do sleep 0.01; done"
 
-    test = "kill -0 $(cat $HOME/db) && ! kill -0 $(cat $HOME/watcher)"
+    test = "kill -0 $(cat $BOX/db) && ! kill -0 $(cat $BOX/watcher)"
     world.task(f"touch a; {daemon('watcher')}", "--setup", daemon("db"), "--test", test, "--repair-rounds", "0")
     assert world.processes() == {}
 

@@ -124,6 +124,6 @@ def test_a_passing_refusal_of_github_is_tried_again(world):
     world.tune(GH_WAITS_S=[0.01])
     real = (world.bin / "gh").resolve()
     refuse = "echo 'pull request create failed: HTTP 502: Bad Gateway' >&2; exit 1"
-    world.script("gh", f'[ -e "$HOME/once" ] || {{ touch "$HOME/once"; {refuse}; }}\nexec {real} "$@"')
+    world.script("gh", f'[ -e "$BOX/once" ] || {{ touch "$BOX/once"; {refuse}; }}\nexec {real} "$@"')
     world.task(EDIT)
     assert len(github.pulls()) == 1

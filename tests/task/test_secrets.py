@@ -23,11 +23,11 @@ TOKEN = "ghp_" + "a1B2" * 9
 def test_nothing_that_is_written_or_sent_holds_a_secret(world, hub):
     github = world.github()
     world.fake_claude()
-    (world.home / "leaks").write_text(
+    (world.box / "leaks").write_text(
         f"{hub.key} {SECRET} db-passw0rd {TOKEN} https://me:url-passw0rd@host/x {world.home}/file\n"
     )
-    split = 'head -c 20 "$HOME/leaks"; sleep 0.1; tail -c +21 "$HOME/leaks"'
-    (world.home / "engine.sh").write_text(f'touch a; {split}; ({split}) >&2; SAY=$(cat "$HOME/leaks")')
+    split = 'head -c 20 "$BOX/leaks"; sleep 0.1; tail -c +21 "$BOX/leaks"'
+    (world.box / "engine.sh").write_text(f'touch a; {split}; ({split}) >&2; SAY=$(cat "$BOX/leaks")')
     worker = world.start(hub, env=ENV)
     task = hub.add(
         f"Use {SECRET}".replace("Use", "Use" + " " * 40),
@@ -49,12 +49,12 @@ def test_nothing_that_is_written_or_sent_holds_a_secret(world, hub):
 
 def test_no_child_gets_the_hub_key(world, hub):
     world.fake_claude()
-    line = 'env >> "$HOME/seen"'
+    line = 'env >> "$BOX/seen"'
     world.hook("pre-commit", line)
     world.start(hub, env={"ALIAS": hub.key, "HEADER": f"Bearer {hub.key}"})
     hub.wait_state(hub.add("Greet", f"{EDIT}\nSH {line}", testCommand=line, context={"setupCommand": line}), "review")
     world.task(f"{line}; touch a", env={"ALIAS": hub.key})
-    seen = (world.home / "seen").read_text()
+    seen = (world.box / "seen").read_text()
     assert seen.count("CORTEX_TASK_ID=") == 6
     assert hub.key not in seen
 
@@ -63,9 +63,9 @@ def test_the_relay_serves_only_the_running_tasks_token(world, hub, agent):
     world.use("curl")
     hub.mcp = world.engine("codex").url
     call = 'curl -s -o /dev/null -w \'%{http_code} \' -d \'{"id":1,"method":"ping"}\' "$url" -H "Authorization: Bearer $token"'
-    (world.home / "engine.sh").write_text(f"""url=$(grep -o 'http://[^"]*' {world.agent_dir()}/claude-mcp.json)
-        for token in "$CORTEX_MCP_TOKEN" "$(cat "$HOME/old" 2>/dev/null)"; do {call}; done > codes; curl -s -o /dev/null -w '%{{http_code}} ' "$url" >> codes
-        echo "$CORTEX_MCP_TOKEN" > "$HOME/old" """)
+    (world.box / "engine.sh").write_text(f"""url=$(grep -o 'http://[^"]*' "$TMPDIR/claude-mcp.json")
+        for token in "$CORTEX_MCP_TOKEN" "$(cat "$BOX/old" 2>/dev/null)"; do {call}; done > codes; curl -s -o /dev/null -w '%{{http_code}} ' "$url" >> codes
+        echo "$CORTEX_MCP_TOKEN" > "$BOX/old" """)
     for _ in range(2):
         assert world.files(hub.wait_state(hub.add("Call"), "review").branch)["codes"] == "200 403 403 "
 
@@ -99,8 +99,8 @@ def test_a_secret_from_a_copied_file_is_caught(world):
 
 
 def test_no_later_attempt_builds_on_it(world, hub, agent):
-    (world.home / "key").write_text(hub.key)
-    task = hub.add("Greet", 'SH if [ "$CALL" = 1 ]; then cp "$HOME/key" leak; else touch clean; fi')
+    (world.box / "key").write_text(hub.key)
+    task = hub.add("Greet", 'SH if [ "$CALL" = 1 ]; then cp "$BOX/key" leak; else touch clean; fi')
     hub.wait_state(task, "review")
     assert "leak holds the hub key" in task.outcomes[0]["result"]["error"]
     assert hub.key not in world.git("log", "--all", "-p", cwd=world.origin)
@@ -272,8 +272,8 @@ def test_a_private_key_that_is_printed_line_by_line_is_masked(world, hub):
 )
 def test_the_engine_and_the_reader_get_ordinary_test_output_whole(world, line):
     world.fake_claude()
-    (world.home / "line").write_text(line)
-    flags = ("--description", EDIT, "--test", 'cat "$HOME/line"; exit 1', "--json")
+    (world.box / "line").write_text(line)
+    flags = ("--description", EDIT, "--test", 'cat "$BOX/line"; exit 1', "--json")
     result = world.cw("run", "Greet", *flags, code=1).json
     assert line in world.calls()[1].prompt
     assert line in result["testOutput"]
@@ -301,16 +301,16 @@ def test_a_hub_key_from_a_config_is_withheld_under_any_name(world, config):
     entry = {"url": "http://127.0.0.1:9/mcp", "headers": {"Authorization": f"Bearer {key}"}}
     write_files(world.home, {config: json.dumps({"mcpServers": {"cortex-hub": entry}})})
     env = {"HUB_API_KEY": key, "AUTH_HEADER": f"Bearer {key}", "OTHER_HUB": "x sk_ctx_made0up0other0key"}
-    world.task('env > "$HOME/seen"; touch a', env=env)
-    assert not re.search(r"made.up.(?:hub|other).key", (world.home / "seen").read_text())
+    world.task('env > "$BOX/seen"; touch a', env=env)
+    assert not re.search(r"made.up.(?:hub|other).key", (world.box / "seen").read_text())
 
 
 @pytest.mark.parametrize("flags", [(), ("--api-key", KEY)], ids=["variable", "flag"])
 def test_a_child_cannot_read_the_hub_key_from_cw(world, hub, flags):
     world.fake_claude()
     world.start(hub, "a", *flags)
-    hub.wait_state(hub.add("Look", f'{EDIT}\nSH ps eww -p $PPID > "$HOME/seen"'), "review")
-    seen = (world.home / "seen").read_text()
+    hub.wait_state(hub.add("Look", f'{EDIT}\nSH ps eww -p $PPID > "$BOX/seen"'), "review")
+    seen = (world.box / "seen").read_text()
     assert "CORTEX_API_KEY=" in seen
     assert hub.key not in seen
 
@@ -379,17 +379,17 @@ FOUND = {
 
 @pytest.mark.parametrize("what", FOUND)
 def test_a_credential_that_the_engine_found_somewhere_is_held_back(world, what):
-    (world.home / "found").write_text(FOUND[what])
-    assert f"deploy.conf holds {what}" in world.task('cp "$HOME/found" deploy.conf', code=1)["error"]
+    (world.box / "found").write_text(FOUND[what])
+    assert f"deploy.conf holds {what}" in world.task('cp "$BOX/found" deploy.conf', code=1)["error"]
     assert world.branches() == ["main"]
 
 
 @pytest.mark.parametrize("path", ["tests/fixtures/key.pem", "config.example.yml", "auth_test.go", "moved.pem"])
 def test_a_credential_in_a_test_an_example_or_the_base_is_let_through(world, path):
-    (world.home / "found").write_text("".join(FOUND.values()))
+    (world.box / "found").write_text("".join(FOUND.values()))
     if path == "moved.pem":
         world.commit({"old.pem": "".join(FOUND.values())})
-    assert path in world.files(world.task(f'mkdir -p tests/fixtures; cp "$HOME/found" {path}')["branch"])
+    assert path in world.files(world.task(f'mkdir -p tests/fixtures; cp "$BOX/found" {path}')["branch"])
 
 
 def test_a_placeholder_for_a_token_is_let_through(world):
@@ -398,8 +398,8 @@ def test_a_placeholder_for_a_token_is_let_through(world):
 
 
 def test_a_folder_that_only_has_spec_in_its_name_is_no_example(world):
-    (world.home / "found").write_text(FOUND["a GitHub token"])
-    assert "not pushed" in world.task('mkdir spec-parser; cp "$HOME/found" spec-parser/prod.env', code=1)["error"]
+    (world.box / "found").write_text(FOUND["a GitHub token"])
+    assert "not pushed" in world.task('mkdir spec-parser; cp "$BOX/found" spec-parser/prod.env', code=1)["error"]
 
 
 def test_a_secret_far_down_a_copied_file_is_known(world):

@@ -20,8 +20,8 @@ DIRT = [
     "git init -q src/deep",
     "mkdir -p ro/sub; touch ro/sub/x; chmod 500 ro/sub ro",
     "mkdir -p build empty/dir; touch build/out untracked",
-    "ln -s $HOME/outside escape",
-    "rm -rf docs; ln -s $HOME/outside docs",
+    "ln -s $BOX/outside escape",
+    "rm -rf docs; ln -s $BOX/outside docs",
     "rm -f link; mkdir link; touch link/x",
     "ln -sfn README.md link",
     "mv src src2; mv docs src",
@@ -70,9 +70,9 @@ def test_a_recycled_worktree_equals_a_fresh_one_byte_for_byte_and_mode_for_mode(
         ".gitignore": "build/\n",
         ".gitattributes": "text.txt text\n",
     }
-    publish(world, files, "chmod +x run.sh; ln -s text.txt link; mkdir $HOME/outside; touch $HOME/outside/precious")
+    publish(world, files, "chmod +x run.sh; ln -s text.txt link; mkdir $BOX/outside; touch $BOX/outside/precious")
     chance = random.Random(seed)
-    look = 'cp -a . "$HOME/seen"; git status --short > "$HOME/status"; git ls-files -v >> "$HOME/status"'
+    look = 'cp -a . "$BOX/seen"; git status --short > "$BOX/status"; git ls-files -v >> "$BOX/status"'
     for number, certain in enumerate([*DIRT[seed::4], "true"]):
         if chance.random() < 0.2:
             world.git("config", "core.eol", chance.choice(["lf", "crlf"]))
@@ -81,10 +81,10 @@ def test_a_recycled_worktree_equals_a_fresh_one_byte_for_byte_and_mode_for_mode(
         world.task("true", "--setup", f"{look}\n{dirt}\nexit 1", code=1)
         fresh = world.root / f"fresh{number}"
         world.git("worktree", "add", "--detach", fresh, "origin/main")
-        assert listing(world.home / "seen") == listing(fresh)
-        assert (world.home / "status").read_text().strip() == world.git("ls-files", "-v", cwd=fresh)
-        (world.home / "seen").rename(world.root / f"seen{number}")
-    assert (world.home / "outside" / "precious").exists()
+        assert listing(world.box / "seen") == listing(fresh)
+        assert (world.box / "status").read_text().strip() == world.git("ls-files", "-v", cwd=fresh)
+        (world.box / "seen").rename(world.root / f"seen{number}")
+    assert (world.box / "outside" / "precious").exists()
 
 
 def test_untouched_files_are_not_written_again(world):

@@ -68,6 +68,7 @@ def test_failed_updates_leak_no_socket_and_no_thread(world, hub, copy):
         until(lambda: world.status()["link"] == "connected")
         return len(os.listdir(f"/proc/{pid}/fd")), len(os.listdir(f"/proc/{pid}/task"))
 
+    hub.wait_state(hub.add("Greet", "SH touch a"), "review")  # by now it holds all that it keeps
     before = held()
     hub.files[STOCK_ROUTE] = release("9.0.0", crash_in="--handover")
     for _ in range(4):
