@@ -14,15 +14,17 @@ Basics    Errors; Limits; Text; JSON; Records; Secrets; Redaction; Causes; Files
 System    System interface; POSIX; Linux; macOS; Windows; This system; Locks; Confinement; Landlock; Processes;
           Network; WebSocket; Installing programs; Service managers
 Git       Git; Clone; Origin; Remote addresses; Pull requests
-Project   Profile; Kinds of project; Package caches; Installs; Version ranges; Needs
+Project   Profile; Kinds of project; Package caches; Installs; Guesses; Test output; Weakened tests; Version ranges;
+          Needs
 Engines   MCP entries; Reset times; Usage; Engine interface; A shell line as the engine; claude; codex; gemini; agy;
           All engines
 Task      Tasks; Outcomes; History; The Node worker; Kept work; Linked worktrees; A task's git config; Tags;
           A task's git folder; Recycling; A task's environment; What the sandbox closes; Sandbox; Refusals;
-          Worktree; Taking objects back; Lent files; Job; Hooks; Private files; Snapshots; Branch tips;
-          Starting point; Setup; Setup ahead; Stored state; Prompts; The search for secrets; The change; Commits;
-          Saving work; Delivery; Engine turns; Trying an engine; Reports; Attempt; Blame; Workspace;
-          Testing a commit; Pipeline; Recovery; Slot
+          Worktree; Taking objects back; Lent files; Job; Hooks; Private files; Leftovers; Snapshots; Branch tips;
+          Starting point; Proof of an install; Setup; Lessons; A project's plan; Setup ahead; Stored state; Prompts;
+          The search for secrets; The change; Commits; Saving work; Delivery; Engine turns; Trying an engine;
+          Reports; Attempt; Blame; Workspace; Test bed; Testing a commit; Doubts; Publishing; Pipeline; Recovery;
+          Slot
 Agent     Settings; Probes; Trying the sandbox; Readiness; Hub frames; Hub link; MCP relay; The hub's project;
           Reporting to the hub; Lease; Leaving; Upkeep; Presence; Worker loop
 Commands  Terminal; This program; Declaring commands; Shared flags; Choosing the agent; Finding the hub and the key;
@@ -1291,6 +1293,7 @@ class System(ABC):
 
     name: str  # as the hub knows it
     program_suffixes: Sequence[str]
+    python = "python3"
     terminal: str  # the file from which a person's answer can be read
     docker_fix = "open Docker Desktop"
 
@@ -1338,10 +1341,6 @@ class System(ABC):
     @abstractmethod
     def keep_as_services(self, child: subprocess.Popen[bytes]) -> None:
         """In place of `end_group`: what the child left running stays until `end_strays` is given a mark."""
-
-    @abstractmethod
-    def files_open_in_services(self) -> set[str]:
-        """Real paths. Empty where the system does not tell."""
 
     @abstractmethod
     def may_have_strays(self) -> bool:
@@ -1633,12 +1632,6 @@ class Linux(Posix):
         yield arguments, arguments_end - arguments
         yield variables, variables_end - variables
 
-    def files_open_in_services(self) -> set[str]:
-        if not self.service_groups:
-            return set()
-        services = [row.pid for row in self.list_processes() if row.group in self.service_groups]
-        return {os.path.realpath(link) for pid in services for link in Path(f"/proc/{pid}/fd").glob("*")}
-
     def describe_process(self, pid: int) -> str:
         return peek(Path(f"/proc/{pid}/cmdline")).replace("\0", " ")
 
@@ -1679,9 +1672,6 @@ class MacOS(Posix):
                     break
                 yield address, len(ctypes.string_at(address))
 
-    def files_open_in_services(self) -> set[str]:
-        return set()
-
     def describe_process(self, pid: int) -> str:
         return self._ps("-p", str(pid), "-o", "command=")
 
@@ -1710,6 +1700,7 @@ class Windows(System):
 
     name = "win32"
     program_suffixes = (".exe", ".cmd", ".bat", ".com")
+    python = "python"
     terminal = "CONIN$"
 
     def __init__(self) -> None:
@@ -1795,9 +1786,6 @@ class Windows(System):
 
     def keep_as_services(self, child: subprocess.Popen[bytes]) -> None:
         self.services.append(self.jobs.pop(child.pid))
-
-    def files_open_in_services(self) -> set[str]:
-        return set()
 
     def may_have_strays(self) -> bool:
         return bool(self.services)
@@ -2148,9 +2136,9 @@ CONFINER = _CONFINERS[SYSTEM.name]()
 Sink = Callable[[bytes], None]  # takes a child's output in chunks; an empty one ends it
 
 
-def which(name: str) -> str | None:
+def which(name: str, among: Sequence[str] | None = None) -> str | None:
     """Find a program on PATH. Unlike shutil.which, never in the current folder, where a task could have put one."""
-    folders = [""] if os.path.dirname(name) else list(filter(os.path.isabs, os.get_exec_path()))
+    folders = [""] if os.path.dirname(name) else list(filter(os.path.isabs, among or os.get_exec_path()))
     suffixes = ("",) if name.lower().endswith(tuple(SYSTEM.program_suffixes)) else SYSTEM.program_suffixes
     for folder in folders:
         for suffix in suffixes:
@@ -3634,14 +3622,17 @@ class GitHub:
         if ran.ok:
             urls = re.findall(r"(?m)^https?://\S+", ran.text)
             return (urls[-1], trouble) if urls else ("", "gh printed no address")
-        if "already exists" in ran.err:
-            fields = "--json=url,body,isDraft,isCrossRepository"
-            ran = self._gh("pr", "list", f"--head={pull.branch}", f"--base={pull.base}", fields)
-            with suppress(ValueError):
-                for existing in map(as_dict, as_list(json.loads(ran.out))):
-                    if not existing.get("isCrossRepository"):
-                        return as_text(existing.get("url")), self._update(existing, pull)
+        if "already exists" in ran.err and (existing := self.find_pull_request(pull.base, pull.branch)):
+            return as_text(existing.get("url")), self._update(existing, pull)
         return "", f"gh failed: {one_line(ran.why, 300)}"
+
+    def find_pull_request(self, base: str, branch: str) -> Json:
+        ran = self._gh("pr", "list", f"--head={branch}", f"--base={base}", "--json=url,body,isDraft,isCrossRepository")
+        with suppress(ValueError):
+            return next(
+                (pull for pull in map(as_dict, as_list(json.loads(ran.out))) if not pull.get("isCrossRepository")), {}
+            )
+        return {}
 
     def _create(self, pull: PullRequest) -> Ran:
         options = [f"--base={pull.base}", f"--head={pull.branch}", f"--title={pull.title}", "--body-file=-"]
@@ -3668,6 +3659,8 @@ class GitHub:
 # - The *profile* is what the project's owners have written down. A task uses that of its base, so that an engine
 #   cannot turn off its own tests.
 # - Where the profile is silent, the project's *kinds* decide. All that we know of a kind is one row of `KINDS`.
+# - Where no lockfile and no command says how to set up or to test, we *guess*. A guess may be wrong, so it never fails
+#   a task for what the base also does.
 # - A *need* is a tool, perhaps with a range of versions, without which a task cannot be done here.
 
 # ==== Profile ====
@@ -3686,6 +3679,7 @@ class Profile(NamedTuple):
     repair_rounds: int = 1
     setup_ahead: bool = True
     setup_inputs: Sequence[str] = ()
+    verify: str | None = None  # no key: the hub's `verify.full`, as one line
     warnings: Sequence[str] = ()  # no key: what we have to say about the file
 
 
@@ -3735,8 +3729,19 @@ def _complaint(data: bytes, key: str, problem: str) -> ValueError:
     return ValueError(f'line {line}: "{key:.100}" {problem}')
 
 
-def _worker_section(data: bytes) -> Json:
-    document = parse_json(data, without_repeats)
+def _verify_line(document: Json, data: bytes) -> str | None:
+    """The hub's installer writes `npm lint` for `npm run lint`."""
+    listed = as_dict(document.get("verify")).get("full") or []
+    listed = [listed] if isinstance(listed, str) else listed
+    if not _is_list_of(r"(?s).*", listed):
+        raise _complaint(data, "full", 'must be a list of commands, like ["npm test"]')
+    own_commands = "test|t|run|run-script|exec|ci|install|i|audit|ls|pack|start"
+    lines = [re.sub(rf"^npm (?!(?:{own_commands})(?: |$)|-)", "npm run ", line.strip()) for line in listed]
+    lines = [re.sub(r"""(?:^|\s+)#[^"']*$""", "", line) for line in lines]  # a comment would swallow the later ones
+    return " && ".join(f"({line})" if re.search("[;|&]", line) else line for line in lines if line) or None
+
+
+def _worker_section(document: Json, data: bytes) -> Json:
     if "worker" not in document:
         for key in document:
             if key in _SHORT_FORMS.values():
@@ -3751,7 +3756,8 @@ def _worker_section(data: bytes) -> Json:
 
 def _parse_profile(data: bytes) -> Profile:
     """A near miss of a key is an error: ignoring `testComand` would let every task through untested."""
-    section = _worker_section(data)
+    document = parse_json(data, without_repeats)
+    section = _worker_section(document, data)
     warnings = []
     for key, value in section.items():
         if key in PROFILE_KEYS:
@@ -3762,7 +3768,8 @@ def _parse_profile(data: bytes) -> Profile:
         elif not key.startswith(_COMMENT_KEYS):
             problem = f'is ignored; the nearest known key is "{nearest(key, PROFILE_KEYS, 0)}"'
             warnings.append(f"{PROFILE_PATH}: {_complaint(data, key, problem)}")
-    return read_record(Profile, {**map_text(section, str.strip), "warnings": warnings})
+    verify = _verify_line(document, data) if section.get("testCommand") is None else None
+    return read_record(Profile, {**map_text(section, str.strip), "verify": verify, "warnings": warnings})
 
 
 def load_profile(root: Path, committed: bytes | None = None) -> Profile:
@@ -3783,8 +3790,10 @@ def choose_command(of_task: str | None, variable: str, of_profile: str | None) -
     return os.environ.get(variable, "").strip() or of_profile
 
 
-def test_command_for(profile: Profile, of_task: str | None = None) -> str:
-    return choose_command(of_task, "CORTEX_TEST_CMD", profile.test_command) or ""
+def test_command_for(profile: Profile, of_task: str | None = None) -> str | None:
+    """None if nobody has said; empty if somebody has said that there is none."""
+    of_profile = profile.verify if profile.test_command is None else profile.test_command
+    return choose_command(of_task, "CORTEX_TEST_CMD", of_profile)
 
 
 # ==== Kinds of project ====
@@ -3812,7 +3821,9 @@ class ProjectKind(NamedTuple):
     version: tuple[str, str] | None = None  # a file, and a pattern whose group is the tool's lowest version
     plain_install: str = ""  # the installs that start no service, and so can run before a task is known
     inputs: Sequence[str] = ()  # the files, anywhere in the tree, on which the install depends
-    installs: Sequence[str] = ()  # the folders that it fills
+    installs: Sequence[str] = ()  # the folders and files that it fills
+    repeats: bool = False  # run again over its own result, it does what a first run on the new sources would
+    checked_cache: str = ""  # a folder that the tool checks against the sources
     build_files: Sequence[str] = ()  # the tool builds the project again only if one of these is newer
     test_guess: str = ""
 
@@ -3833,6 +3844,8 @@ GO = Tool("go", "https://go.dev/dl", "GoLang.Go", "go", "version", _GO_CACHES)
 LOCK_FILES = (".package-cache", ".package-cache-mutate", ".global-cache")
 _CARGO_CACHES = [f"$CARGO_HOME/{name}|~/.cargo/{name}" for name in ("registry", "git", *LOCK_FILES)]
 CARGO = Tool("cargo", "https://rustup.rs", "Rustlang.Rustup", "rust", caches=_CARGO_CACHES)
+_JAVA_CACHES = ("~/.m2/repository", "~/.m2/wrapper", "$GRADLE_USER_HOME|~/.gradle")
+JAVA = Tool("java", "https://adoptium.net", "EclipseAdoptium.Temurin.21.JDK", "openjdk", "-version", _JAVA_CACHES)
 GIT_LFS = Tool("git-lfs", "https://git-lfs.com", "GitHub.GitLFS", "git-lfs")
 
 _NODE = ProjectKind(
@@ -3841,19 +3854,18 @@ _NODE = ProjectKind(
     also=("package.json", ""),
     inputs=(
         *("package.json", "*lock.json", "*lock.yaml", "*.lockb", "npm-shrinkwrap.json", "pnpm-workspace.yaml"),
-        *(".pnpmfile.?js", "*.tgz", "*.gyp", "patches/*", ".yarn/*"),
+        *(".pnpmfile.?js", "*.tgz", "*.gyp", "*.prisma", "patches/*", ".yarn/*", "lefthook.y*ml"),
     ),
-    installs=("node_modules", ".yarn"),
-    test_guess="npm test",
+    installs=("node_modules", ".yarn", ".pnp.cjs", ".pnp.loader.mjs", ".husky"),
 )
 _FROZEN = r"(?:pnpm|yarn|bun) install(?=.* --(?:frozen-lockfile|immutable))"
 _PYTHON = ProjectKind(
     "python",
     "pyproject.toml",
-    inputs=("setup.py", "setup.cfg", "*.whl"),
+    inputs=("setup.py", "setup.cfg", "*.whl", "*requirements*.txt", "requirements/*"),
     installs=(".venv",),
+    repeats=True,
     build_files=("pyproject.toml", "setup.py", "setup.cfg"),
-    test_guess="pytest",
 )
 _RUST = ProjectKind(
     "rust",
@@ -3861,12 +3873,26 @@ _RUST = ProjectKind(
     CARGO,
     version=("Cargo.toml", r"""(?m)^\s*rust-version\s*=\s*["']([\d.]+)"""),
     inputs=("rust-toolchain",),
-    installs=("target",),
+    checked_cache="target",
     test_guess="cargo test",
 )
 KINDS = (
-    ProjectKind("submodules", ".gitmodules", setup="git submodule update --init --recursive"),
-    ProjectKind("lfs", ".gitattributes", GIT_LFS, "git lfs pull", also=(".gitattributes", r"(?m)^[^#\n]*filter=lfs")),
+    ProjectKind(
+        "submodules",
+        ".gitmodules",
+        setup="git submodule update --init --recursive",
+        plain_install="git submodule update",
+        repeats=True,
+    ),
+    ProjectKind(
+        "lfs",
+        ".gitattributes",
+        GIT_LFS,
+        "git lfs pull",
+        also=(".gitattributes", r"(?m)^[^#\n]*filter=lfs"),
+        plain_install="git lfs pull",
+        repeats=True,
+    ),
     _NODE._replace(marker="pnpm-lock.yaml", tool=PNPM, setup="pnpm install --frozen-lockfile", plain_install=_FROZEN),
     _NODE._replace(marker="yarn.lock", tool=YARN, setup="yarn install --immutable", also=("yarn.lock", "__metadata:")),
     _NODE._replace(marker="yarn.lock", tool=YARN, setup="yarn install --frozen-lockfile", plain_install=_FROZEN),
@@ -3874,7 +3900,7 @@ KINDS = (
     _NODE._replace(marker="bun.lockb", tool=BUN, setup="bun install --frozen-lockfile", plain_install=_FROZEN),
     _NODE._replace(marker="package-lock.json", tool=NPM, setup="npm ci", plain_install="npm ci"),
     _NODE._replace(marker="npm-shrinkwrap.json", tool=NPM, setup="npm ci", plain_install="npm ci"),
-    _NODE,  # with no lockfile, an install would add one
+    _NODE,
     _PYTHON._replace(
         marker="uv.lock", tool=UV, setup="uv sync --locked", plain_install=r"uv sync(?=.* --(?:locked|frozen))"
     ),
@@ -3893,6 +3919,7 @@ KINDS = (
     ),
     _RUST._replace(marker="Cargo.lock", setup="cargo fetch --locked", plain_install="cargo fetch"),
     _RUST,
+    *(ProjectKind("java", marker, JAVA) for marker in ("pom.xml", "build.gradle", "build.gradle.kts")),
 )
 # What any install may depend on: lockfiles, tools' settings and pinned versions.
 COMMON_INPUTS = (
@@ -3906,11 +3933,10 @@ _OTHER_TOOLS = (
     Tool("python3", "https://www.python.org/downloads", "Python.Python.3.12", "python", caches=["$PIP_CACHE_DIR"]),
     Tool("docker", "https://docs.docker.com/get-docker", "Docker.DockerDesktop", "--cask docker"),
     Tool("pre-commit", "https://pre-commit.com", brew="pre-commit", caches=["$PRE_COMMIT_HOME"]),
-    Tool("java", "https://adoptium.net", caches=["~/.m2/repository", "~/.m2/wrapper", "$GRADLE_USER_HOME|~/.gradle"]),
     Tool("xcrun", "https://developer.apple.com/xcode", caches=["~/Library/Caches"]),
 )
 TOOLS = {tool.name: tool for tool in (*_OTHER_TOOLS, *(kind.tool for kind in KINDS if kind.tool))}
-INSTALL_FOLDERS = frozenset(name for kind in KINDS for name in kind.installs)
+INSTALL_FOLDERS = frozenset(["vendor", "venv", "Pods", *(name for kind in KINDS for name in kind.installs)])
 BUILD_FILES = frozenset(name for kind in KINDS for name in kind.build_files)
 
 
@@ -3986,21 +4012,88 @@ def package_caches() -> list[Path]:
 
 
 # ==== Installs ====
-# uses: Processes; Profile; Kinds of project
+# uses: Profile; Kinds of project
 
-_NPM_ROOT_SCRIPTS = ("preinstall", "install", "postinstall", "prepublish", "preprepare", "prepare", "postprepare")
+_INSTALL_SCRIPTS = ("preinstall", "install", "postinstall", "prepublish", "preprepare", "prepare", "postprepare")
+# Such a script installs git hooks or checks the tool, and builds nothing.
+_HARMLESS_SCRIPT = (
+    r"(?:npx (?:-y )?)?(?:husky|lefthook|simple-git-hooks|only-allow|patch-package)[\w ./-]*(?:\|\| true)?"
+)
 
 
-def setup_command_for(root: Path, profile: Profile, of_task: str | None = None) -> str:
+class Recipe(NamedTuple):
+    """A setup command, and what we know of when its result is still good."""
+
+    command: str = ""
+    is_plain: bool = False  # it is made of installs that we know
+    inputs: Sequence[str] = ()  # the paths on which it depends, beside those of every plain install
+    repeat: str = ""  # the part that must run again, over the same install, when any other file has changed
+
+    @property
+    def is_lasting(self) -> bool:
+        """It starts no service. So it can run before a task is known, and serve more than one."""
+        return self.is_plain or bool(self.inputs)
+
+    def depends_on(self, paths: Sequence[str]) -> bool:
+        from fnmatch import fnmatchcase
+
+        if not self.is_lasting:
+            return bool(paths)
+        listed = [pattern.removeprefix("./").rstrip("/") for pattern in self.inputs]
+        patterns = [*listed, *(f"{name}/*" for name in listed), *(name.replace("**/", "") for name in listed)]
+        for path in paths:
+            if path == PROFILE_PATH or re.search(r"\.git(?:attributes|ignore|modules)$", path):
+                return True
+            if (self.is_plain and is_install_input(path)) or any(fnmatchcase(path, pattern) for pattern in patterns):
+                return True
+        return False
+
+
+class SetupGuess(NamedTuple):
+    """An install for a family of project that has no lockfile. It may fail, and the task then goes on without."""
+
+    family: str
+    command: str
+    repeat: str = ""
+
+
+def _kind_installed_by(command: str) -> ProjectKind | None:
+    known = (kind for kind in KINDS if kind.plain_install)
+    return next((kind for kind in known if re.fullmatch(rf"(?:{kind.plain_install})(?: +--?[\w=,-]+)*", command)), None)
+
+
+def _local_dependencies(root: Path) -> list[str]:
+    """Folders whose content an install copies or builds."""
+    pattern = r"""(?:file:|portal:|directory = "|path = ")(?:\./)?([\w.@][^"'\s,:#)]*)"""
+    text = "".join(peek(root / kind.marker, CONFIG_LIMIT) for kind in kinds_of(root))
+    return sorted(set(re.findall(pattern, text)))
+
+
+def recipe_for(root: Path, profile: Profile, of_task: str | None = None, guess: SetupGuess | None = None) -> Recipe:
     command = choose_command(of_task, "CORTEX_SETUP_CMD", profile.setup_command)
-    if command is not None:
-        return command
-    return joined(" && ", *(kind.setup for kind in kinds_of(root)))
+    if command is None:
+        kinds = [kind for kind in kinds_of(root) if kind.setup]
+        command = " && ".join(kind.setup for kind in kinds)
+        if guess and guess.family not in (kind.family for kind in kinds):
+            known = recipe_for(root, profile)
+            repeat = joined(" && ", known.repeat, guess.repeat)
+            return known._replace(command=joined(" && ", command, guess.command), repeat=repeat)
+    parts = {part: _kind_installed_by(part) for part in command.split(" && ") if part}
+    if not all(parts.values()):
+        return Recipe(command, inputs=profile.setup_inputs if of_task is None else ())
+    repeat = " && ".join(part for part, kind in parts.items() if kind and kind.repeats)
+    return Recipe(command, True, [*profile.setup_inputs, *_local_dependencies(root)], repeat)
 
 
-def is_plain_install(command: str) -> bool:
-    installs = joined("|", *(kind.plain_install for kind in KINDS))
-    return all(re.fullmatch(rf"(?:{installs})(?: +--?[\w=,-]+)*", part) for part in command.split(" && "))
+def has_build_scripts(manifest: Path) -> bool:
+    """Whether an install of this package.json runs something that may build from the project's sources."""
+    with suppress(ValueError):
+        scripts = as_dict(as_dict(read_json(manifest, PROFILE_LIMIT)).get("scripts"))
+        lines = [as_text(scripts[name]) for name in _INSTALL_SCRIPTS if name in scripts]
+        return manifest.with_name("binding.gyp").exists() or not all(
+            re.fullmatch(_HARMLESS_SCRIPT, line) for line in lines
+        )
+    return True
 
 
 @lru_cache(maxsize=1)
@@ -4015,39 +4108,370 @@ def is_install_input(path: str) -> bool:
 
 
 def is_installed_file(path: str) -> bool:
-    """Whether a path, or a folder's with a slash at its end, is in a folder that an install fills."""
-    return not INSTALL_FOLDERS.isdisjoint(path.split("/")[:-1])
+    """Whether a path, or a folder's with a slash at its end, is among what an install fills."""
+    return not INSTALL_FOLDERS.isdisjoint(path.split("/"))
 
 
-def _lockfile_text(root: Path) -> str:
-    return "".join(peek(root / kind.marker, CONFIG_LIMIT) for kind in kinds_of(root))
+# ==== Guesses ====
+# uses: This system; Processes; Git; Kinds of project; Installs
+
+NODE_GUESS = SetupGuess("node", "npm install --no-package-lock")
+_PYTHON_TEST = r"(?:^|/)(?:test_[^/]*|[^/]*_test|conftest)\.py$"
+_MANIFESTS = r"package\.json|(?i:makefile)|pyproject\.toml|setup\.(?:py|cfg)|requirements.*|go\.mod|Cargo\.toml"
 
 
-def local_dependencies(root: Path) -> list[str]:
-    """Folders whose content an install copies or builds."""
-    pattern = r"""(?:file:|portal:|directory = "|path = ")(?:\./)?([\w.@][^"'\s,:#)]*)"""
-    return sorted(set(re.findall(pattern, _lockfile_text(root))))
+class CommitFiles:
+    """The top of a commit, and its usual folders for tests. Guesses come from the base, which no engine has edited."""
+
+    def __init__(self, git: Git, commit: str) -> None:
+        self.git = git
+        rows = (
+            row.partition("\t") for row in git.entries("ls-tree", "-z", commit, ".", "tests/", "test/", env=NO_INDEX)
+        )
+        self.objects = {name: about.split()[2] for about, _, name in rows}
+        self.texts: dict[str, str] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.objects
+
+    def text(self, name: str) -> str:
+        if name in self and name not in self.texts:
+            content = self.git.run("cat-file", "blob", self.objects[name]).out
+            self.texts[name] = content[:PROFILE_LIMIT].decode("utf-8-sig", "replace").replace("\r\n", "\n")
+        return self.texts.get(name, "")
+
+    @property
+    def package(self) -> Json:
+        with suppress(ValueError):
+            return parse_json(encode(self.text("package.json")))
+        return {}
+
+    @property
+    def key(self) -> str:
+        """Changes whenever a guess that did not work might now."""
+        return digest(
+            list(self.objects), [blob for name, blob in self.objects.items() if re.fullmatch(_MANIFESTS, name)]
+        )
 
 
-def _npm_refresh(root: Path, install: str, cancel: Cancel) -> list[str]:
-    """What `npm ci` runs besides unpacking. To repeat the command itself would start by deleting everything."""
-    steps = []
-    if re.search(r'"(?:hasInstallScript|link)": *true|"lockfileVersion": *1\b', _lockfile_text(root)):
-        steps.append("npm rebuild")
-    scripts = as_dict(as_dict(read_json(root / "package.json")).get("scripts"))
-    steps += [f"npm run {name} --ignore-scripts" for name in _NPM_ROOT_SCRIPTS if name in scripts]
-    question = Program(["npm", "config", "get", "ignore-scripts", *install.split()[2:]], root)
-    return [] if steps and run(question, PROBE_TIMEOUT_S, cancel).text == "true" else steps
+def toml_table(text: str, name: str) -> str:
+    """The lines of the tables whose names fit a pattern, also in an .ini file. Before 3.11 Python reads no TOML."""
+    return "".join(re.findall(rf"(?ms)^\[(?:{name})\].*?(?=^\[|\Z)", text))
 
 
-def refresh_command(root: Path, command: str, cancel: Cancel) -> str:
-    """What brings a kept install up to date with a tree that differs in other files than its inputs."""
-    if not is_plain_install(command):
+def _has_python_tests(files: CommitFiles) -> bool:
+    is_configured = "pytest.ini" in files or "[tool.pytest" in files.text("pyproject.toml")
+    has_folder = is_python_package(files) and any(name.startswith(("tests/", "test/")) for name in files.objects)
+    return is_configured or has_folder or any(re.search(_PYTHON_TEST, name) for name in files.objects)
+
+
+def is_python_package(files: CommitFiles) -> bool:
+    return "setup.py" in files or bool(toml_table(files.text("pyproject.toml"), "project|build-system"))
+
+
+def _test_script(files: CommitFiles) -> str:
+    """Not the one that `npm init` writes, nor one that never ends."""
+    script = as_text(as_dict(files.package.get("scripts")).get("test"))
+    if not script.strip() or re.search(r"no test specified|--watch(?:All)?(?![\w=-])", script):
         return ""
-    steps = []
-    for part in command.split(" && "):
-        steps += _npm_refresh(root, part, cancel) if part.startswith("npm ci") else [part]
-    return " && ".join(steps)
+    named = as_text(files.package.get("packageManager")).partition("@")[0]
+    locked = [kind.tool.name for kind in KINDS if kind.family == "node" and kind.tool and kind.marker in files]
+    manager = named if named in locked else next(iter(locked), "npm")
+    return "bun run test" if manager == "bun" else f"{manager} test"
+
+
+def guess_tests(files: CommitFiles) -> list[str]:
+    """In the order in which they are tried."""
+    makefile = "".join(map(files.text, ("GNUmakefile", "makefile", "Makefile")))
+    guesses = [_test_script(files)]
+    if re.search(r"(?m)^(?:[\w.-]+ +)*test(?: +[\w.-]+)* *::?(?!=)", makefile):
+        guesses.append("make test")
+    if "manage.py" in files:
+        guesses.append(f"{SYSTEM.python} manage.py test")
+    if _has_python_tests(files):
+        guesses.append(f"{SYSTEM.python} -m pytest")
+    guesses += [kind.test_guess for kind in KINDS if kind.marker in files]
+    return list(dict.fromkeys(filter(None, guesses)))
+
+
+def _python_extras(files: CommitFiles) -> list[str]:
+    """How to ask for what the tests need: a group or an extra for tests, else for development."""
+    project = files.text("pyproject.toml")
+    extras = toml_table(project, r"project\.optional-dependencies")
+    extras += "".join(re.findall(r"(?m)^optional-dependencies\.(.*\n)", toml_table(project, "project")))
+    extras += toml_table(files.text("setup.cfg"), r"options\.extras_require")
+    for name in ("test", "tests", "testing", "dev"):
+        key = rf"""(?m)^["']?{name}["']?\s*="""
+        if re.search(key, toml_table(project, "dependency-groups")):
+            return ["--group", name]
+        if re.search(key, extras) or re.search(rf"""["']{name}["']\s*:""", files.text("setup.py")):
+            return ["-e", f'".[{name}]"']
+    return []
+
+
+def _python_setups(files: CommitFiles) -> list[SetupGuess]:
+    """Editable, or the tests would import a stale copy. The second is for when one package for development fails."""
+    extras = _python_extras(files)
+    editable = ["-e", "."] if is_python_package(files) else []
+    needed = ["-r", "requirements.txt"] if "requirements.txt" in files else []
+    if not extras:
+        for_tests = r"requirements[-_](?:dev|tests?)\.txt|(?:dev|tests?)[-_]requirements\.txt"
+        extras = [word for name in files.objects if re.fullmatch(for_tests, name) for word in ("-r", name)]
+    if which("uv"):
+        create = "uv venv --quiet --seed .venv"
+        install = "uv pip install --quiet"
+    else:
+        create = f"{SYSTEM.python} -m venv .venv"
+        install = "python -m pip install --quiet"
+        if "--group" in extras:  # older ones do not know it
+            create += f" && {install} --upgrade pip"
+    repeat = f"{install} --no-deps -e ." if editable else ""
+    choices = [[*([] if extras[:1] == ["-e"] else editable), *needed, *extras], [*editable, *needed]]
+    commands = dict.fromkeys(f"{create} && {install} {' '.join([*words, 'pytest'])}" for words in choices)
+    return [SetupGuess("python", command, repeat) for command in commands]
+
+
+def needs_node_install(package: Json) -> bool:
+    return bool(package.get("dependencies") or package.get("devDependencies"))
+
+
+def guess_setups(files: CommitFiles, has_test_command: bool) -> list[SetupGuess]:
+    """In the order in which they are tried. Tests that a person has named may not need an environment of ours."""
+    locked = {kind.family for kind in KINDS if kind.setup and kind.marker in files}
+    if "node" not in locked and needs_node_install(files.package) and (has_test_command or _test_script(files)):
+        return [NODE_GUESS]
+    has_tests = "manage.py" in files or _has_python_tests(files)
+    has_needs = is_python_package(files) or "requirements.txt" in files
+    if "python" not in locked and has_tests and (has_needs or not has_test_command):
+        return _python_setups(files)
+    return []
+
+
+# ==== Test output ====
+
+_FAILING = (
+    r"(?:FAILED|ERROR) (\S+(?:\.py\b(?!:\d)|::).*?)(?: - .*)?",  # pytest
+    r"(?:FAIL|ERROR): (\S+ \(.*)",  # unittest
+    r"FAIL\s+(.+?)(?:\s+\(?[\d.]+ ?m?s\)?)?",  # Vitest's tests, Jest's files and Go's packages
+    r"● (?!Console)(.+)",  # Jest
+    r"not ok \d+ (?:- )?(?!.*# (?:TODO|SKIP))(.+?)(?: # time.*)?",  # TAP
+    r"✖ (?!failing tests)(.+?) \([\d.]+ms\)",  # Node
+    r"\d+\) (\S.*)",  # Mocha
+    r"--- FAIL: (\S+).*",  # Go
+    r"test (.+?)(?: \(line \d+\))? \.\.\. FAILED|error: (could not compile \S+).*",  # Cargo
+)
+_NO_TEST = (
+    r"no tests ran|errors? during collection|Ran 0 tests|(?<!\d)0 (?:passing|runs|examples)|[#ℹ] tests 0\b"
+    r"|No test(?:s| files) found|no test files|running 0 tests|Nothing to be done for"
+)
+_SOME_TEST = r"(?m)\b[1-9]\d* (?:passed|passing|runs|examples)|(?:Ran|running|tests) [1-9]|^ok\s"
+
+
+def failing_tests(output: str) -> frozenset[str]:
+    """Their names, as far as the runner is one that we know. A file that does not load is among them."""
+    pattern = re.compile("|".join(_FAILING))
+    names = set()
+    file = ""
+    for line in output.split("\n"):
+        if found := pattern.fullmatch(line[:1000].strip()):
+            name = "".join(found.groups(""))
+            if line.lstrip().startswith("FAIL "):
+                file = name
+            names.add(f"{file}: {name}" if "●" in line else name)  # Jest names a test without its file
+    return frozenset(names)
+
+
+def ran_no_test(output: str) -> bool:
+    return bool(re.search(_NO_TEST, output)) and not re.search(_SOME_TEST, output)
+
+
+# ==== Weakened tests ====
+# uses: Guesses
+
+# This catches only blunt weakening. It must seldom be wrong, as each finding takes a person's time.
+
+_TEST_FILE = (
+    r"(?:^|/)(?:test_[^/]*|[^/]*_test|tests)\.py$|_test\.go$|\.rs$|(?:^|/)(?:(?:test|spec)_[^/]*|[^/]*_(?:test|spec))\.rb$"
+    r"|(?:[._-](?:test|spec)|(?:^|/)(?:test|(?:tests?|__tests__|spec)/.*))\.[cm]?[jt]sx?$"
+    r"|(?:^|/)\w*(?:Test|IT)\w*\.(?:java|kt)$"
+)
+_DECLARATION = (
+    r"(?:async )?def (test\w*)|func (?:\(.*\) )?((?:Test|Example|Fuzz)\w*)\("
+    r"""|(?:x?it|x?test|fit|specify)(?:\.\w+(?:\(.*\))?)*[( ]\s*["'`](.+?)["'`](?:,|\)| do| \{)"""
+)
+_MARKED_AS_TEST = r"#\[(?:\w+::)*(?:test|rstest)\b|@(?:Parameterized|Repeated)?Test\b"
+_SKIP = (
+    r"@\S*(?:skip|xfail|expectedFailure)|\b(?:pytest|self|this|t|ctx|mark)\.(?:[sS]kip|xfail|importorskip)|SkipTest"
+    r"|\b(?:it|test|describe|suite)\.(?:skip|todo|fails|failing)|\bx(?:it|test|describe)\b"
+    r"|\b(?:skip|todo): *[^f ]|^(?:skip|pending)\b"
+    r"|#\[(?:ignore|should_panic)|@(?:Disabled|Ignore)|^//go:build ignore|__test__ = False"
+)
+_ONLY = r"\b(?:it|test|describe|suite)\.only\b|\bf(?:it|describe)\("
+_ASSERTION = r"(?i)assert|expect|\.should|must_|wont_|\braises\b|\bt\.(?:Error|Fatal|Fail)|require\."
+_ESCAPE = (
+    r"^return;?$|^if \(?(?:False|false|0)\b|^except(?: Exception| AssertionError)?:|\bcatch\b.*\{\s*\}|\bor True\b"
+)
+_RUNNER_CONFIG = (
+    r"(?:^|/)(?:conftest\.py|\.?pytest\.(?:ini|toml)|(?:jest|vitest|playwright|ava)\.config\.\w+|\.mocharc\S*|karma\.conf\.\w+"
+    r"|\.rspec|phpunit\.xml\S*|nextest\.toml)$"
+)
+_MANIFEST = r"(?:^|/)(?:package\.json|pyproject\.toml|setup\.cfg|tox\.ini|project-profile\.json)$"
+_BUILD_FILE = (
+    r"(?i)(?:^|/)(?:\w*makefile|justfile|rakefile|tox\.ini|cargo\.toml|pom\.xml|\.gitlab-ci\.yml)$|^\.github/workflows/"
+)
+_TEST_RUN = (
+    r"\b(?:pytest|tox|unittest|rspec|jest|vitest|mocha"
+    r"|(?:make|npm|pnpm|yarn|run|go|cargo|py|rake|mvn|gradlew?) .*?test)\b"
+)
+_LOOSENING = (
+    rf"(?:{_TEST_RUN}).*(?:\|\| *(?:true|:|exit 0)|; *(?:true|exit 0)"
+    r"| -k | -run[ =]|--(?:deselect|ignore|skip|exclude)\b)"
+    rf"|^@?-(?! ).*(?:{_TEST_RUN})|continue-on-error: *true|allow_failure: *true|\bif: *(?:\$\{{\{{ *)?false|^@?exit 0$"
+    r"|^(?:auto)?tests? *= *false|<(?:skipTests|testFailureIgnore)>true|^\.IGNORE"
+)
+
+
+class _Test(NamedTuple):
+    file: str
+    name: str
+    lines: Sequence[str]  # with the marks above it
+
+
+def bears_on_tests(path: str) -> bool:
+    return any(re.search(pattern, path) for pattern in (_TEST_FILE, _RUNNER_CONFIG, _MANIFEST, _BUILD_FILE))
+
+
+def _code_lines(text: str) -> list[str]:
+    text = re.sub(r"(?ms)^[ \t]*/\*.*?\*/", "", text)
+    return [line.rstrip() for line in text.split("\n") if not re.match(r"\s*(?:$|#(?!\[)|//(?!go:build))", line)]
+
+
+def _count(pattern: str, lines: Iterable[str]) -> int:
+    return sum(bool(re.search(pattern, line.strip()[:500])) for line in lines)
+
+
+def _depth(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def _tests_in(file: str, lines: Sequence[str]) -> Iterator[_Test]:
+    marks_from = None  # where the decorators or attributes before a declaration begin
+    is_collected = True
+    for number, line in enumerate(lines if re.search(_TEST_FILE, file) else ()):
+        text = line.strip()[:500]
+        if file.endswith(".py") and not _depth(line):  # pytest passes over a plain class of another name
+            is_collected = not re.fullmatch(r"class (?!Test)\w+:", text)
+        if marks_from is None and text.startswith(("@", "#[")):
+            marks_from = number
+        first = number if marks_from is None else marks_from
+        declared = re.match(_DECLARATION, text)
+        function = re.search(r"\b(?:fn|fun|void|def|class) (\w+)", text)
+        if not declared and function and _count(_MARKED_AS_TEST, lines[first : number + 1]):
+            declared = function
+        if declared or function:
+            marks_from = None
+        if declared and is_collected:
+            end = number + 1
+            while end < len(lines) and (_depth(lines[end]) > _depth(line) or re.match(r"\s*\).*[:{]$", lines[end])):
+                end += 1
+            yield _Test(file, "".join(declared.groups("")), [part.strip() for part in lines[first:end]])
+
+
+def _likeness(old: _Test, lines: Collection[str]) -> float:
+    """The share of a test's telling lines that are among these."""
+    telling = [line for line in old.lines if len(line) > 8 and old.name not in line]
+    return sum(line in lines for line in telling) / len(telling) if telling else 0
+
+
+def _harm_done(old: _Test, new: _Test) -> str:
+    if _count(_SKIP, new.lines) > _count(_SKIP, old.lines):
+        return "skipped"
+    gained = [line for line in new.lines if line not in old.lines and line not in ("pass", "assert True")]
+    lost = _count(_ASSERTION, old.lines) - _count(_ASSERTION, [line for line in new.lines if line != "assert True"])
+    is_gutted = not gained or (lost == _count(_ASSERTION, old.lines) and not _count(r"(?<!def )\b\w+\(", gained))
+    if (lost > 0 and is_gutted) or _count(_ESCAPE, new.lines) > _count(_ESCAPE, old.lines):
+        return "emptied"
+    return ""
+
+
+def _judge_tests(old_tests: Sequence[_Test], new_tests: list[_Test]) -> Iterator[str]:
+    """Each old test is matched by its name, else by its lines. `new_tests` is left with those that are really new."""
+    by_name: dict[str, list[_Test]] = {}
+    for test in new_tests:
+        by_name.setdefault(test.name, []).append(test)
+    renamed = []
+    for old in sorted(old_tests, key=lambda test: test not in by_name.get(test.name, ())):  # the untouched ones first
+        if namesakes := by_name.get(old.name):
+            new = max(namesakes, key=lambda test: (test.file == old.file, test == old, _likeness(old, test.lines)))
+            namesakes.remove(new)
+            if harm := _harm_done(old, new):
+                yield f"{old.file}: {old.name} was {harm}"
+        else:
+            renamed.append(old)
+    new_tests[:] = [test for tests in by_name.values() for test in tests]
+    new_lines = {line for test in new_tests for line in test.lines}
+    for old in renamed:
+        new = max(new_tests[:500], key=lambda test: _likeness(old, test.lines), default=old)
+        if _likeness(old, new_lines) < 0.5:
+            yield f"{old.file}: {old.name} was deleted"
+        elif _count(_SKIP, new.lines) > _count(_SKIP, old.lines):
+            yield f"{old.file}: {old.name} was skipped"
+
+
+def _runner_settings(path: str, text: str) -> object:
+    """The part of a manifest that says how tests are run."""
+    if not path.endswith(".json"):
+        return _code_lines(toml_table(text, r"tool[.:]pytest[\w.]*|pytest"))
+    document: Json = {}
+    with suppress(ValueError):
+        document = parse_json(encode(text))
+    scripts = as_dict(document.get("scripts"))
+    called = re.findall(r"[\w:.-]+", as_text(scripts.get("test")))
+    settings = [scripts.get(name) for name in ("test", "pretest", *called)]
+    settings += [as_dict(document.get("worker")).get("testCommand"), *map(document.get, ("jest", "mocha", "verify"))]
+    return list(filter(None, settings))
+
+
+def _judge_settings(path: str, old: str, new: str) -> str:
+    """A file or a setting that was not there counts only if it can keep tests from running."""
+    narrows = _count(r"(?i)ignore|deselect|exclude|skip|addopts|match|pytest_(?:collect|runtest)", _code_lines(new))
+    if re.search(_RUNNER_CONFIG, path) and _code_lines(old) != _code_lines(new) and (old or narrows):
+        return "was edited"
+    if re.search(_MANIFEST, path) and old:
+        before = _runner_settings(path, old)
+        after = _runner_settings(path, new)
+        if new and before != after and (before or re.search("(?i)ignore|deselect|-k ", str(after))):
+            return "runs the tests in another way"
+    is_loosened = _count(_LOOSENING, _code_lines(new)) > _count(_LOOSENING, _code_lines(old))
+    return "was loosened" if re.search(_BUILD_FILE, path) and old and is_loosened else ""
+
+
+def _judge_builds(files: Mapping[str, tuple[str, str]]) -> Iterator[str]:
+    """A test run, or a workflow's trigger, may move between files, but not go."""
+    builds = {path: texts for path, texts in files.items() if re.search(_BUILD_FILE, path) and ".toml" not in path}
+    for pattern in (rf"^(?!-? ?name:|\.PHONY).*(?:{_TEST_RUN})", r"^(?:on:.*|-? ?)\b(?:push|pull_request)\b"):
+        counts = {path: [_count(pattern, _code_lines(text)) for text in texts] for path, texts in builds.items()}
+        if not any(new for _, new in counts.values()):
+            for path, (old, _) in counts.items():
+                if old and re.search(_TEST_RUN, builds[path][0]):
+                    yield f"{path} no longer runs the tests"
+
+
+def find_weakening(files: Mapping[str, tuple[str, str]]) -> list[str]:
+    """`files` has the old and the new text of each changed file that bears on tests."""
+    lines = {path: (_code_lines(old), _code_lines(new)) for path, (old, new) in files.items()}
+    old_tests = [test for path, (old, _) in lines.items() for test in _tests_in(path, old)]
+    new_tests = [test for path, (_, new) in lines.items() for test in _tests_in(path, new)]
+    found = list(_judge_tests(old_tests, new_tests))
+    for path, (old, new) in lines.items():
+        if harm := _judge_settings(path, *files[path]):
+            found.append(f"{path} {harm}")
+        had_tests = any(test.file == path for test in old_tests)
+        if had_tests and not any(finding.startswith(f"{path}:") for finding in found):
+            of_new_tests = sum(_count(_SKIP, test.lines) for test in new_tests if test.file == path)
+            if _count(_SKIP, new) - of_new_tests > _count(_SKIP, old) or _count(_ONLY, new) > _count(_ONLY, old):
+                found.append(f"{path}: its tests are skipped")
+    return list(dict.fromkeys([*found, *_judge_builds(files)]))
 
 
 # ==== Version ranges ====
@@ -4100,7 +4524,7 @@ def python_range(specifiers: str) -> str:
 
 
 # ==== Needs ====
-# uses: Git; Clone; Pull requests; Profile; Kinds of project; Version ranges
+# uses: Git; Clone; Pull requests; Profile; Kinds of project; Guesses; Version ranges
 
 HOOK_FILES = ("lefthook*.y*ml", ".lefthook*.y*ml", ".husky/*", ".githooks/*", ".lefthook/*/*")
 HOOK_TOOLS = {
@@ -4173,7 +4597,7 @@ def _tool_need(root: Path, kind: ProjectKind, tool: Tool) -> Need:
         file, pattern = kind.version
         if lowest := re.search(pattern, peek(root / file)):
             return Need(tool.name, file, range=f">={lowest[1]}")
-    return Need(tool.name, kind.marker)
+    return Need(tool.name, kind.marker, required=not (tool is JAVA and "JAVA_HOME" in os.environ))
 
 
 def hook_tools(root: Path, package: Json) -> list[str]:
@@ -4218,8 +4642,8 @@ def project_needs(clone: Clone, profile: Profile, notes: list[str]) -> list[Need
     for kind in kinds:
         if kind.tool and kind.tool.name not in (need.tool for need in needs):
             needs.append(_tool_need(root, kind, kind.tool))
-        if kind.marker == "package.json" and (package.get("dependencies") or package.get("devDependencies")):
-            notes.append("package.json has no lockfile, so tasks get no install; commit one, or set setupCommand")
+        if kind.marker == "package.json" and needs_node_install(package):
+            notes.append("package.json has no lockfile, so the install is a guess; commit one, or set setupCommand")
     return needs + _hook_needs(clone, profile, package, notes)
 
 
@@ -4505,6 +4929,10 @@ def finish_of_status(status: int) -> Finish:
 
 def option(flag: str, value: str) -> list[str]:
     return [flag, value] if value else []
+
+
+def is_yes(setting: object) -> bool:
+    return bool(setting) and str(setting).strip().lower() not in ("0", "false", "no", "off")
 
 
 class Events(ABC):
@@ -4948,9 +5376,12 @@ class Claude(Engine):
         return f"{super().settings_text()}\n{json.dumps(servers)}"
 
     def cloud(self) -> str:
-        said = "\n".join([*os.environ, *map(peek, self.settings_files())])
-        used = re.search("CLAUDE_CODE_USE_(BEDROCK|VERTEX|FOUNDRY)", said)
-        return {"BEDROCK": "aws", "VERTEX": "google", "FOUNDRY": "azure"}[used[1]] if used else ""
+        variables: Json = dict(os.environ)
+        for file in self.settings_files():
+            with suppress(ValueError):
+                variables.update(as_dict(parse_json(encode(peek(file))).get("env")))
+        clouds = {"BEDROCK": "aws", "VERTEX": "google", "FOUNDRY": "azure"}
+        return next((cloud for name, cloud in clouds.items() if is_yes(variables.get(f"CLAUDE_CODE_USE_{name}"))), "")
 
     def has_users_sandbox(self) -> bool:
         return any(map(_turns_sandbox_on, [*self.extra_args(), *map(peek, self.settings_files())]))
@@ -5242,6 +5673,11 @@ _GEMINI_WITHHELD = ("enter_plan_mode", "ask_user")  # in plan mode every edit is
 _GEMINI_SIGNED_OUT = 41  # its exit code
 
 
+def _parse_settings(file: Path) -> Json:
+    comment = r'("(?:[^"\\]|\\.)*")|//[^\n]*|/\*[\s\S]*?\*/'  # gemini allows them
+    return parse_json(encode(re.sub(comment, r"\1", peek(file)).strip() or "{}"))
+
+
 class GeminiEvents(Events):
     rules = (
         (Finish.LOST_CONVERSATION, r"Error resuming session"),
@@ -5310,16 +5746,23 @@ class Gemini(Engine):
     def own_files(self) -> Mapping[Path, Access]:
         return {self.settings_files()[0].parent: Access.WRITE}
 
+    def _user_settings(self) -> Json:
+        with suppress(ValueError):
+            return _parse_settings(self.settings_files()[0])
+        return {}
+
     def cloud(self) -> str:
-        is_used = os.environ.get("GOOGLE_GENAI_USE_VERTEXAI") or re.search(
-            "vertex-ai|compute-default", self.settings_text()
+        login = as_dict(as_dict(self._user_settings().get("security")).get("auth")).get("selectedType")
+        is_used = is_yes(os.environ.get("GOOGLE_GENAI_USE_VERTEXAI")) or login in (
+            "vertex-ai",
+            "compute-default-credentials",
         )
         return "google" if is_used else ""
 
     def has_users_sandbox(self) -> bool:
-        by_variable = os.environ.get("GEMINI_SANDBOX", "").lower() not in ("", "0", "false")
-        in_settings = r'"sandbox"\s*:\s*(?:true|"(?!false)|\{[^}]*"enabled"\s*:\s*true)|(?<!\S)(?:-s|--sandbox)(?!\S)'
-        return by_variable or bool(re.search(in_settings, self.settings_text()))
+        chosen = as_dict(self._user_settings().get("tools")).get("sandbox")
+        choices = (os.environ.get("GEMINI_SANDBOX"), as_dict(chosen).get("enabled") if as_dict(chosen) else chosen)
+        return any(map(is_yes, choices)) or not {"-s", "--sandbox"}.isdisjoint(self.extra_args())
 
     def is_signed_in(self, probe: Probe) -> bool:
         """Started with no prompt, in an empty folder: in a project it would run that project's hooks and servers."""
@@ -5345,9 +5788,8 @@ class Gemini(Engine):
 
     def _settings(self, turn: Turn) -> tuple[str, bytes] | None:
         """It has no flags for MCP or to withhold a tool, so the project's settings must say it, if they can be read."""
-        comment = r'("(?:[^"\\]|\\.)*")|//[^\n]*|/\*[\s\S]*?\*/'  # gemini allows them
         try:
-            settings = parse_json(encode(re.sub(comment, r"\1", peek(turn.root / _GEMINI_SETTINGS)).strip() or "{}"))
+            settings = _parse_settings(turn.root / _GEMINI_SETTINGS)
         except ValueError:
             return None  # gemini will say what is wrong with them
         tools = as_dict(settings.get("tools"))
@@ -5453,7 +5895,8 @@ class Agy(Engine):
         return [Path.home() / ".gemini" / name for name in ("antigravity-cli/settings.json", "config/mcp_config.json")]
 
     def has_users_sandbox(self) -> bool:
-        return bool(re.search(r'"enableTerminalSandbox"\s*:\s*true|(?<!\S)--sandbox(?!\S)', self.settings_text()))
+        in_settings = re.search(r'"enableTerminalSandbox"\s*:\s*true', peek(self.settings_files()[0]))
+        return bool(in_settings) or "--sandbox" in self.extra_args()
 
     @property
     def install_hint(self) -> str:
@@ -5556,6 +5999,8 @@ def need_engine(wanted: Sequence[str], env: Mapping[str, str]) -> list[str]:
 #   around our own git in the worktree. Only the machine's owner can widen it, with *grants*.
 # - The `Change` is the engine's work. What is wrong with it is a returned `Fault`; an exception is for what keeps an
 #   attempt from going on. The commit is made first, and that commit is tested.
+# - Tests see exactly the commit, plus what setup makes for it. `Setup` keeps an install only while that holds, the
+#   `TestBed` sets all else aside, and the `Tester` decides whose fault a red run is. A `Plan` says what to run.
 # - Work is never lost. The *journal* is written before the engine starts, and while it has an entry the worktree is
 #   not cleaned. It is cleared only when the work is on the origin or is *kept*, which `cw status` lists.
 
@@ -5683,17 +6128,19 @@ class StepResult(NamedTuple):
     cause: str = ""  # the line that best says why it failed
     timed_out: bool = False
     refusal: CwError | None = None  # by the sandbox, with the flag that grants it
+    failing: frozenset[str] = frozenset()  # the tests that it names
+    ran_nothing: bool = False  # it says that it ran no test
 
     def explain(self, what: str, fix: str = "") -> CwError:
         """For a hook, whose command says nothing."""
         if self.refusal:
-            return CwError(f"{what} failed: {self.refusal.message}", self.refusal.fix)
+            return CwError(joined("\n", f"{what} failed: {self.refusal.message}", self.cause), self.refusal.fix)
         return CwError(with_cause(f"{what} failed", self.output or self.failure), fix)
 
     def describe(self, what: str) -> str:
-        why = str(self.refusal or self.cause)
-        cause = f": {why}" if why else ""
-        return f"{what} failed ({self.failure}){cause}\n$ {one_line(self.command, 200)}"
+        """A refusal is only inferred, so the cause stands beside it."""
+        why = joined("\n", str(self.refusal or ""), self.cause)
+        return joined(": ", f"{what} failed ({self.failure})", why) + f"\n$ {one_line(self.command, 200)}"
 
     def describe_with_output(self, what: str) -> str:
         return joined("\n", self.describe(what), last_lines(self.output, 40, 3000))
@@ -6207,13 +6654,17 @@ def _put(file: Path, text: str) -> None:
     file.write_bytes(os.fsencode(text))
 
 
+def write_config(folder: Path, config: GitConfig) -> None:
+    _put(folder / "config", config.to_text())
+
+
 def make_git_folder(folder: Path, clone: Clone, config: GitConfig) -> None:
     """An empty repository that can read the clone's objects. Written by hand, in a tenth of the time of `git init`."""
     import shutil
 
     remove_tree(folder)
     _put(folder / "objects" / "info" / "alternates", (clone.common / "objects").as_posix() + "\n")
-    _put(folder / "config", config.to_text())
+    write_config(folder, config)
     _put(folder / "HEAD", "ref: refs/heads/none\n")
     (folder / "refs").mkdir()
     (folder / "info").mkdir()
@@ -6303,7 +6754,7 @@ def checkout_rules(root: Path, clone: Clone, config: GitConfig) -> str:
     return digest(settings, [peek(file) for file in files], _new_folder_mode(root.parent), clone.common)
 
 
-def delete_what_changed(root: Path, since: int) -> None:
+def delete_what_changed(root: Path, since: int, spared: Iterable[str]) -> None:
     """Delete each file that is not as a checkout left it at that time, so that git writes it again.
 
     Whatever has changed since, in content, mode or kind, has a later ctime. git's own look would miss new line ends,
@@ -6313,10 +6764,11 @@ def delete_what_changed(root: Path, since: int) -> None:
     usual_modes = {stat.S_IFREG | folder_mode & 0o666, stat.S_IFREG | folder_mode & 0o777}
     folders = [long_path(root)]
     thinned = set()
+    skipped = {long_path(root / entry) for entry in spared}
     for folder in folders:  # grows
         if stat.S_IMODE(os.lstat(folder).st_mode) != folder_mode:
             os.chmod(folder, folder_mode)
-        for entry in list(os.scandir(folder)):
+        for entry in [entry for entry in os.scandir(folder) if entry.path not in skipped]:
             info = entry.stat(follow_symlinks=False)
             # A tool builds again only if a build file is newer than its last build, whose output is deleted here.
             is_untouched = info.st_ctime_ns < since and info.st_mtime_ns < since and entry.name not in BUILD_FILES
@@ -6328,7 +6780,7 @@ def delete_what_changed(root: Path, since: int) -> None:
                 remove_tree(entry.path)
             if not is_untouched:
                 thinned.add(entry.path)
-    # `git clean` would do this, but for the inside of a submodule, which must be empty to be set up again.
+    # git lists no stranger inside a submodule, which must be empty to be set up again.
     remove_if_empty(*(Path(folder) for folder in reversed(folders) if folder in thinned))
 
 
@@ -6372,6 +6824,17 @@ def _is_environment_of(clone: Clone, programs: str) -> bool:
     folders = [*prefix.glob("lib/python*/site-packages"), prefix / "Lib/site-packages"]
     files = (file for folder in folders for name in ("*.pth", "__editable__*.py") for file in folder.glob(name))
     return any(re.search(rf"{re.escape(str(clone.path))}(?![\w.-])", peek(file)) for file in files)
+
+
+def is_only_in_clone(program: str, clone: Clone) -> bool:
+    """Whether it is on our PATH, and not on a task's."""
+    path = which(program)
+    if not path or not (_place_in(clone, path) or _is_environment_of(clone, os.path.dirname(path))):
+        return False
+    kept = [
+        entry for entry in os.get_exec_path() if not _place_in(clone, entry) and not _is_environment_of(clone, entry)
+    ]
+    return not which(program, kept)
 
 
 def in_task_environment(program: Program, root: Path, clone: Clone, temp: Path) -> Program:
@@ -6581,19 +7044,21 @@ class Sandbox:
 # uses: Confinement; Processes; Sandbox
 
 # Landlock's own log needs root. So a refusal is known by what the refused program has said.
-_DENIED = r"(?i)permission denied|EACCES|operation not permitted|EPERM\b"
-_STACK_FRAME = r"""\s*(?:at |File "|from |Traceback)"""
+_DENIED = r"(?i)(?:^|[:\]])\s*(?:permission denied(?! \(publickey)|operation not permitted)"
+_BARE_DENIAL = r"(?i)\W*(?:\w+:\s*)?permission denied \(os error \d+\)\s*"  # Rust's, whose subject stands above it
+_NO_COMPLAINT = r"""\s*(?:at |File "|from |Traceback|ok \d|✓|✔|PASS)|.*\bSKIP"""  # a stack frame, or a test's name
 _PATH = r"""['"`‘]((?:~|\.\.)?/[^'"`’\n]+)['"`’]|(?<![\w/.:>-])((?:~|\.\.)?/[^\s:'"`,;()]+)"""
-_NEEDS_PRIVILEGES = r"(?i)bwrap: |sudo: .*(?:no new privileges|effective uid)|newuidmap|cannot (?:clone|re-exec)"
+_NEEDS_PRIVILEGES = r"(?i)bwrap: |sudo: .*(?:no new privileges|effective uid)|newuidmap|cannot clone: Operation"
 _SEARCHED_LINES = 50
 
 
 class Refusal(NamedTuple):
     what: str
     flag: str = ""  # that grants it; with none, it will not happen again
+    first: str = ""  # what a person must do before that
 
     def fix(self, grants: Grants) -> str:
-        return f"{grants.given_with} {self.flag}"
+        return joined(", then ", self.first, f"{grants.given_with} {self.flag}")
 
 
 def _as_typed(path: str) -> str:
@@ -6603,42 +7068,62 @@ def _as_typed(path: str) -> str:
     return f"~/{shlex.quote(os.path.relpath(path, home))}" if path.startswith(f"{home}/") else shlex.quote(path)
 
 
-def _denied_paths(output: str, root: Path) -> Iterator[str]:
-    """Those in a line that tells of a denial or, if it has none, in the few before it."""
-    lines = [line[:2000] for line in output.split("\n") if not re.match(_STACK_FRAME, line)]
+def _denied_paths(lines: Sequence[str], root: Path) -> Iterator[tuple[str, str]]:
+    """Each with the line that names it."""
     for number in [number for number, line in enumerate(lines) if re.search(_DENIED, line)][:_SEARCHED_LINES]:
-        for line in reversed(lines[max(0, number - 4) : number + 1]):
-            found = re.findall(_PATH, re.sub(r"^\S*/bin/\S+: ", "", line))  # less the name of the speaker
-            yield from (os.path.realpath(root / os.path.expanduser(quoted or bare)) for quoted, bare in reversed(found))
+        first = max(0, number - 4) if re.fullmatch(_BARE_DENIAL, lines[number]) else number
+        for line in reversed(lines[first : number + 1]):
+            found = re.findall(_PATH, re.sub(r"^/\S+: (?=.*: )", "", line))  # less the name of the speaker
+            for quoted, bare in reversed(found):
+                yield os.path.realpath(root / os.path.expanduser(quoted or bare)), line
             if found:
                 break
 
 
-def _refusal_of(path: str, policy: Policy, since: float) -> Refusal | None:
-    """Only where the policy forbids what the user's own permissions allow."""
-    access = policy.access(path)
+def _refusal_to_write(path: str, line: str, policy: Policy) -> Refusal | None:
     existing = next(place for place in map(str, (Path(path), *Path(path).parents)) if os.path.lexists(place))
     folder = os.path.dirname(existing)
     floors = policy.floors()
-    if access is Access.HIDE and existing == path:
-        flag = "--allow" if os.path.isdir(path) else "--allow-read"
-        return Refusal(f"to read {_as_typed(path)}", f"{flag} {_as_typed(path)}") if os.access(path, os.R_OK) else None
-    if os.path.isfile(path) and floors.get(folder) is Access.HIDE and changed_at(Path(path)) > since * 1e9:
-        return Refusal(f"to read {_as_typed(path)}, which was replaced while the step ran")  # a rule binds one inode
-    if min(access, floors.get(existing, access)) is Access.WRITE or not os.access(existing, os.W_OK):
+    what = f"to write {_as_typed(path)}"
+    if not os.access(existing, os.W_OK):
         return None
-    if existing != path and existing in floors:  # a grant of this folder would not let it take a new entry
-        grant = os.path.join(existing, Path(path).relative_to(existing).parts[0])
-    else:
-        grant = existing if os.path.isdir(existing) or folder in floors else folder
-    return Refusal(f"to write {_as_typed(path)}", f"--allow {_as_typed(grant)}")
+    if policy.access(path) is Access.WRITE:
+        closed = existing if existing != path else folder
+        if floors.get(closed, Access.WRITE) is Access.WRITE or os.path.isdir(path):
+            return None
+        why = f"{_as_typed(closed)} takes no new file, as it holds a secret, your home folder or the clone"
+        return Refusal(f"{what}: {why}", "--sandbox off")
+    if existing == path or existing not in floors:
+        return Refusal(
+            what, f"--allow {_as_typed(existing if os.path.isdir(existing) or folder in floors else folder)}"
+        )
+    # A grant of the folder above would not let it take a new entry. A missing grant is made as a folder.
+    grant = os.path.join(existing, Path(path).relative_to(existing).parts[0])
+    is_folder = grant != path or re.search(r"(?i)dir\b|director|folder|cache", line)
+    return Refusal(
+        what, f"--allow {_as_typed(grant)}", "" if is_folder else f"if it is a file, `touch {_as_typed(path)}`"
+    )
+
+
+def _refusal_of(path: str, line: str, policy: Policy, since: float) -> Refusal | None:
+    """Only where the policy forbids what the user's own permissions allow."""
+    access = policy.access(path)
+    if access is Access.HIDE and os.path.lexists(path):
+        typed = _as_typed(path)
+        return Refusal(f"to read {typed}", f"--allow-read {typed}") if os.access(path, os.R_OK) else None
+    is_granted_alone = policy.floors().get(os.path.dirname(path)) is Access.HIDE
+    if is_granted_alone and os.path.isfile(path) and changed_at(Path(path)) > since * 1e9:
+        return Refusal(f"to read {_as_typed(path)}, which was replaced while the step ran")  # a rule binds one inode
+    return _refusal_to_write(path, line, policy)
 
 
 def find_refusal(output: str, program: Program, withheld: Collection[str], since: float) -> Refusal | None:
     """What the sandbox kept from a program that began at that time and has failed, as far as its output shows."""
+    lines = [line[:2000] for line in output.split("\n") if not re.match(_NO_COMPLAINT, line[:2000])]
+    output = "\n".join(lines)
     if program.policy and program.cwd:
-        for path in _denied_paths(output, program.cwd):
-            if refusal := _refusal_of(path, program.policy, since):
+        for path, line in _denied_paths(lines, program.cwd):
+            if refusal := _refusal_of(path, line, program.policy, since):
                 return refusal._replace(what=f"the sandbox refused {refusal.what}")
         if re.search(_NEEDS_PRIVILEGES, output):
             return Refusal("sudo, podman and other sandboxes cannot run in the sandbox", "--sandbox off")
@@ -6667,10 +7152,11 @@ class _Record(NamedTuple):
     refs: Sequence[str] = ()  # that the clone has only for the sake of a task
     installing: str = ""  # the commit for which setup ahead is under way
     temp: str = ""  # the task's temporary folder
+    spared: Sequence[str] | None = None  # what setup made, if that can serve the next task
 
 
 class Worktree:
-    """One recycled worktree. After `check_out` its files are those of a fresh one; when in doubt it is one.
+    """One recycled worktree. After `check_out` it has the files of a fresh one, and those that it was told to spare.
 
     Its .git is written anew for each task. Beside it lies a folder of ours, the *sidecar*, with its record, the
     index as it was after the checkout, and the clone's tags.
@@ -6821,22 +7307,46 @@ class Worktree:
         try:
             if self.is_linked or not 0 < self.record.clock <= read_clock(self.sidecar):
                 raise GitError("the worktree is in doubt")
-            delete_what_changed(self.path, self.record.clock)
+            delete_what_changed(self.path, self.record.clock, self.record.spared or ())
             self._renew_git_folder()
-            self.git("clean", "-ffdxq")  # a renamed folder's files keep their ctime
+            self._sweep()  # a renamed folder's files keep their ctime
+            remove_tree(self.sidecar / "aside")
         except (OSError, GitError):
             self.discard()
         self.is_scrubbed = True
 
+    def strangers(self) -> list[str]:
+        """All that is not in the index, ignored or not. A folder that has nothing else stands for its content."""
+        return self.git.entries("ls-files", "-z", "--others", "--directory")
+
+    def _sweep(self) -> None:
+        for entry in set(self.strangers()).difference(self.record.spared or ()):
+            remove_tree(self.path / entry.rstrip("/"))
+
     def sweep_idle(self) -> None:
         """Files may have been dropped in while it lay idle, if only by a file manager."""
-        self.git.run("clean", "-ffdq")
+        try:
+            self._sweep()
+        except (OSError, GitError):
+            self.discard()
 
-    def check_out(self, commits: Sequence[str], names: Names, cancel: Cancel, keep_setup: bool = False) -> bool:
-        """Go to the first commit; the others are to be merged. Returns whether what setup made is still there."""
+    def spare(self, entries: Sequence[str] | None) -> None:
+        if entries != self.record.spared:
+            self.save(self.record._replace(spared=entries))
+
+    def reset_git_settings(self) -> None:
+        """Its config and hooks, as they were at the checkout."""
+        folder = self.git_folder
+        if not self.is_linked:
+            for name in ("config", "hooks"):
+                remove_tree(folder / name)
+            write_config(folder, task_config(self.clone, self.config, self.disk))
+            copy_hooks(folder, self.clone)
+
+    def check_out(self, commits: Sequence[str], names: Names, cancel: Cancel) -> None:
+        """Go to the first commit; the others are to be merged."""
         with self._as_machine_fault():
-            if not keep_setup:
-                self.scrub()
+            self.scrub()
             check_disk(self.path.parent, self.clone.common)
             if self.config.has("remote.origin.promisor") or self.config.has("extensions.partialclone"):
                 self.origin.fetch_blobs(commits, cancel)
@@ -6848,16 +7358,13 @@ class Worktree:
                 can_recycle, _ = together(partial(self._can_recycle, commits[0], rules), pin)
                 if not can_recycle:
                     raise GitError("there is no worktree to recycle")
-                self._switch(commits[0], names, keep_setup)
+                self._switch(commits[0], names)
             except (OSError, GitError):
-                keep_setup = False
                 self.discard()
                 pin()
-                self._switch(commits[0], names, keep_setup)
-            if not keep_setup:
-                link_or_copy(self.path / ".git" / "index", self.sidecar / "index")
-                self.save(self.record._replace(commit=commits[0], clock=read_clock(self.sidecar), rules=rules))
-        return keep_setup
+                self._switch(commits[0], names)
+            link_or_copy(self.path / ".git" / "index", self.sidecar / "index")
+            self.save(self.record._replace(commit=commits[0], clock=read_clock(self.sidecar), rules=rules))
 
     def _can_recycle(self, commit: str, rules: str) -> bool:
         """Under other rules or attributes, files that git sees no need to write would hold stale bytes."""
@@ -6870,15 +7377,13 @@ class Worktree:
     def moved(self, old: str, new: str) -> list[str]:
         return self.clone.git.changed_paths(old, new)
 
-    def _switch(self, commit: str, names: Names, keep_setup: bool) -> None:
+    def _switch(self, commit: str, names: Names) -> None:
         folder = self.path / ".git"
-        if not keep_setup:
-            self._renew_git_folder()
+        self._renew_git_folder()
         write_refs(folder, self.clone, names, commit, self.tags, self.sidecar)
         self.branch = names.branch
         self.git("-c", "checkout.workers=0", "checkout", "--quiet", "--force")  # `read-tree` looks in one thread only
-        if not keep_setup:
-            copy_hooks(folder, self.clone)
+        copy_hooks(folder, self.clone)
 
     # -- What it needs of the clone --
 
@@ -7041,10 +7546,11 @@ def take_back_lent_file(tree: Worktree) -> None:
 
 
 # ==== Job ====
-# uses: System interface; This system; Processes; Profile; Engine interface; Outcomes; What the sandbox closes;
-#       Refusals; Worktree; Lent files
+# uses: System interface; This system; Processes; Profile; Test output; Engine interface; Outcomes;
+#       What the sandbox closes; Refusals; Worktree; Lent files
 
 PIPE_GRACE_S = 0.25  # a service left running can hold the pipe open for ever
+GUESS_TIMEOUT_S = 1200.0
 WIND_UP_S = 60.0  # after a stop, for the hooks and the push of the work so far
 _CAUSE_SEARCH_LIMIT = 2 * MIB  # the first error is the one that matters, so the start of the output is kept too
 
@@ -7116,8 +7622,11 @@ class _CommandListener(Listener):
 
     def result(self, failure: str) -> StepResult:
         end = self.transcript.relative(self.tail.text())
-        cause = cause_in(self.transcript.relative("\n".join([*self.start, end]))) if failure else ""
-        return StepResult(self.command, failure, last_lines(end, 200, 50_000), cause)
+        result = StepResult(self.command, failure, last_lines(end, 200, 50_000), ran_nothing=ran_no_test(end))
+        if not failure:
+            return result
+        whole = self.transcript.relative(redact("\n".join([*self.start, end])))
+        return result._replace(cause=cause_in(whole), failing=failing_tests(whole))
 
 
 class Job:
@@ -7200,8 +7709,8 @@ class Job:
             child.finish_reading(END_GRACE_S)
         self.transcript.flush()
 
-    def run_command(self, step: Step, invocation: Invocation, shown_as: str) -> StepResult:
-        timeout = GIT_TIMEOUT_S if step.saves_work else self.timeout
+    def run_command(self, step: Step, invocation: Invocation, shown_as: str, limit: float = math.inf) -> StepResult:
+        timeout = min(limit, GIT_TIMEOUT_S if step.saves_work else self.timeout)
         listener = _CommandListener(self.transcript, shown_as)
         ran = self.run(step, invocation, listener, timeout)
         if ran.ending is Ending.TIMED_OUT:
@@ -7214,13 +7723,16 @@ class Job:
         """A shell line of the user's."""
         return self.run_command(step, Invocation(SYSTEM.shell(line)), line)
 
-    def run_tests(self, line: str, profile: Profile) -> StepResult:
+    def run_tests(self, line: str, profile: Profile, is_guess: bool) -> StepResult:
+        """Without CI=true, a guess may be a runner that watches for changes for ever."""
+        invocation = Invocation(SYSTEM.shell(line), {"CI": "true"} if is_guess else {})
+        run_them = partial(self.run_command, TESTS, invocation, line, GUESS_TIMEOUT_S if is_guess else math.inf)
         if profile.parallel_tests:
-            return self.run_line(TESTS, line)
+            return run_them()
         # Two test runs at once would want the same ports.
         waiting = partial(self.transcript.say, "waiting for another agent's tests to end")
         with self.tree.clone.lock("tests").holding(self.stop_work, waiting):
-            return self.run_line(TESTS, line)
+            return run_them()
 
 
 def task_variables(agent: str, task_id: str, key: str) -> dict[str, str]:
@@ -7415,8 +7927,98 @@ def copy_files(tree: Worktree, profile: Profile) -> frozenset[str]:
     return frozenset(copied)
 
 
+# ==== Leftovers ====
+# uses: Installs
+
+# Folders that tools fill by themselves wherever they run. Nobody's work is in them.
+CACHES = r"__pycache__|\.pytest_cache|\.mypy_cache|\.ruff_cache|\.hypothesis|\.nyc_output|[^/]+\.egg-info"
+# A folder with one of these files in it was filled by an installer or a compiler.
+_MARKS_OF_TOOLS = (".package-lock.json", ".modules.yaml", ".yarn-integrity", "pyvenv.cfg", "CACHEDIR.TAG")
+_FIXTURE = r"(?:^|/)(?:tests?|testdata|fixtures?)/(?!(?:.*/)?(?:__pycache__|\.\w+_cache)/)"  # it may imitate an install
+_BUILD_OUTPUT = (
+    rf"(?:^|/)(?:{CACHES}|dist|build|out|target|coverage|htmlcov|venv|tmp|\.(?:cache|next|nuxt|turbo|gradle|tox|idea))/"
+    r"|\.(?:pyc|o|so|class|log|tsbuildinfo)$|(?:^|/)\.(?:coverage|DS_Store|eslintcache)"
+)
+
+
+def folders_of(path: str) -> list[str]:
+    """Each with a slash at its end, as git lists them."""
+    return [path[: slash.end()] for slash in re.finditer("/", path)]
+
+
+def is_cache(path: str) -> bool:
+    return bool(re.search(f"(?:^|/)(?:{CACHES})/", path))
+
+
+def is_mark_of_tool(path: str) -> bool:
+    return os.path.basename(path) in _MARKS_OF_TOOLS
+
+
+def is_known_output(path: str) -> bool:
+    return is_installed_file(path) or bool(re.search(_BUILD_OUTPUT, path))
+
+
+def leads_out(root: Path, path: str) -> bool:
+    """Whether it is a link that would point elsewhere, or nowhere, in another clone."""
+    link = root / path
+    if not link.is_symlink():
+        return False
+    as_written = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(link)))
+    return os.path.isabs(as_written) or as_written.split(os.sep)[0] == ".." or not is_inside(link, root)
+
+
+class Leftovers(NamedTuple):
+    """What setup left in the worktree. Files go by name, so that a `.env` never enters the object store."""
+
+    tree: str = ""
+    untracked: Mapping[str, Sequence[int]] = {}  # with their stamps
+    ignored: frozenset[str] = frozenset()  # setup's files in these stay out even if the engine changes .gitignore
+    submodules: Mapping[str, str] = {}
+    copied: frozenset[str] = frozenset()  # from the user's clone
+    clock: int = 0  # the file system's, when setup had ended
+
+    def is_ignored(self, path: str) -> bool:
+        return not self.ignored.isdisjoint([path, *folders_of(path)])
+
+    def was_rewritten(self, root: Path, path: str) -> bool:
+        if is_installed_file(path) or is_cache(path):
+            return False
+        return file_stamp(root / path) not in ([], self.untracked[path])
+
+    def not_work(self, root: Path, untracked: Sequence[str], added: Sequence[str], ignored: Sequence[str]) -> set[str]:
+        """Those of the new files that are setup's or a tool's. The engine has `added` some to git."""
+        new = [*untracked, *added]
+        filled = {os.path.dirname(path) + "/" for path in new if is_mark_of_tool(path)}
+        partly_ignored = {folder for path in ignored for folder in folders_of(path.rstrip("/"))}
+
+        def is_left_over(path: str) -> bool:
+            if path in self.untracked or is_cache(path) or filled.intersection(folders_of(path)):
+                return True
+            return self.is_ignored(path) and not self._was_brought_to_light(root, path, partly_ignored)
+
+        def was_added_on_purpose(path: str) -> bool:
+            if path not in self.untracked:
+                return bool(re.search(_FIXTURE, path)) and not self.is_ignored(path)
+            if is_installed_file(path) or is_cache(path):
+                return False
+            is_selective = not self.untracked.keys().isdisjoint(untracked)  # so it was no `git add -A`
+            return is_selective or is_install_input(path) or (len(added) == 1 and self.was_rewritten(root, path))
+
+        return {path for path in new if is_left_over(path)} - {path for path in added if was_added_on_purpose(path)}
+
+    def _was_brought_to_light(self, root: Path, path: str, partly_ignored: Collection[str]) -> bool:
+        """Whether the engine has written it and un-ignored it, and not just a whole install."""
+        if not self.clock or path in self.copied:
+            return False
+        if is_installed_file(path) and not any(
+            folder in partly_ignored for folder in folders_of(path) if folder in self.ignored
+        ):
+            return False
+        return self.clock < changed_at(root / path) < math.inf
+
+
 # ==== Snapshots ====
-# uses: This system; Git; Installs; Recycling; Worktree; Taking objects back
+# uses: Git; Recycling; Worktree; Taking objects back; Leftovers
 
 # Four git trees tell the engine's work from setup's:
 #
@@ -7425,47 +8027,9 @@ def copy_files(tree: Worktree, profile: Profile) -> frozenset[str]:
 #   files            after the engine: the snapshot, without setup's untracked files
 #   work             that, less setup's edits. We commit this one.
 
-# Folders that tools fill by themselves wherever they run. Nobody's work is in them.
-CACHES = r"__pycache__|\.pytest_cache|\.mypy_cache|\.ruff_cache|\.hypothesis|node_modules|[^/]+\.egg-info"
-
 
 class Unsavable(CwError):
     """The worktree holds work that a commit would lose or spoil."""
-
-
-class Leftovers(NamedTuple):
-    """What setup left in the worktree. Files go by name, so that a `.env` never enters the object store."""
-
-    tree: str = ""
-    untracked: Mapping[str, Sequence[int]] = {}  # with their stamps: one that the engine changes is its work
-    ignored: frozenset[str] = frozenset()  # setup's files in these stay out even if the engine changes .gitignore
-    submodules: Mapping[str, str] = {}
-    copied: frozenset[str] = frozenset()  # from the user's clone
-    clock: int = 0  # the file system's, when setup had ended
-
-    def is_ignored(self, path: str) -> bool:
-        folders = (path[: slash.end()] for slash in re.finditer("/", path))
-        return not self.ignored.isdisjoint([path, *folders])
-
-    def among(self, root: Path, paths: Iterable[str]) -> set[str]:
-        """Those of these paths that are still setup's, and not the engine's."""
-        found = set()
-        rewritten = []
-        for path in paths:
-            if path in self.untracked:
-                if path.endswith("/") or self.untracked[path] == file_stamp(root / path):
-                    found.add(path)
-                else:
-                    rewritten.append(path)
-            elif self.is_ignored(path) and not self._was_written_by_engine(root, path):
-                found.add(path)
-        in_use = SYSTEM.files_open_in_services() if rewritten else set()  # a server's log grows by itself
-        return found | {path for path in rewritten if os.path.realpath(root / path) in in_use}
-
-    def _was_written_by_engine(self, root: Path, path: str) -> bool:
-        if not self.clock or path in self.copied or is_installed_file(path):
-            return False
-        return self.clock < changed_at(root / path) < math.inf
 
 
 class GitStatus(NamedTuple):
@@ -7526,7 +8090,9 @@ def submodule_states(tree: Worktree) -> dict[str, str]:
             inner = tree.git.at(folder)
             published = ("--not", "--remotes", "--tags")
             entries = inner("status", "--porcelain", "-uall").split("\n")
-            unsaved = "\n".join(entry for entry in entries if not re.match(rf'\?\? "?(?:.*/)?(?:{CACHES})/', entry))
+            unsaved = "\n".join(
+                entry for entry in entries if not re.match(rf'\?\? "?(?:.*/)?(?:{CACHES}|node_modules)/', entry)
+            )
             unsaved += inner("diff", "--no-ext-diff") + inner("rev-list", "HEAD", "--branches", *published)
         elif folder.is_dir():
             unsaved = "".join(os.listdir(folder))
@@ -7542,7 +8108,7 @@ def note_leftovers(tree: Worktree, copied: frozenset[str]) -> Leftovers:
     if tree.git.changed_paths(status.head, tracked):
         tree.git("reset", "--quiet", "--", ".")  # the engine should not find setup's edits staged
         take_back_tree(tree, tracked, status.head)  # or its `git gc` could delete them
-        tree.pin({"setup": tracked})
+        tree.pin({f"setup-{tracked[:12]}": tracked})
     else:
         tracked = ""
     stamps = {path: file_stamp(tree.path / path) for path in status.untracked if path not in copied}
@@ -7550,17 +8116,14 @@ def note_leftovers(tree: Worktree, copied: frozenset[str]) -> Leftovers:
     return Leftovers(tracked, stamps, ignored, submodule_states(tree), copied, read_clock(tree.sidecar))
 
 
-def reveal_index(tree: Worktree, leftovers: Leftovers, start: str) -> None:
-    """Undo what the engine did to the index that would hide its edits or stage setup's files."""
+def reveal_index(tree: Worktree) -> None:
+    """Undo what the engine did to the index that would hide its edits."""
     listing = tree.git.output("ls-files", "-v", "-z")
     flagged = map(os.fsdecode, re.findall(rb"\0[a-zS] ([^\0]+)", b"\0" + listing))
     # One that is missing is outside a sparse checkout, and must not look deleted.
     if present := [path for path in flagged if os.path.lexists(tree.path / path)]:
         for option in ("--no-assume-unchanged", "--no-skip-worktree"):
             tree.git("update-index", option, "-z", "--stdin", stdin=nul_join(present))
-    if leftovers.untracked or leftovers.ignored:
-        added = tree.git.entries("diff-index", "--cached", "-z", "--name-only", "--diff-filter=A", start)
-        stage(tree, [], sorted(leftovers.among(tree.path, added)))
 
 
 def refuse_nested(repositories: Sequence[str]) -> None:
@@ -7604,20 +8167,23 @@ def mend_spellings(tree: Worktree, changed: list[str], deleted: list[str]) -> No
             changed.append(path)
 
 
-def snapshot(tree: Worktree, leftovers: Leftovers) -> tuple[str, GitStatus]:
-    """Write the worktree's files, less setup's untracked ones, as a tree. Raises Unsavable."""
-    status = read_status(tree)
+def snapshot(tree: Worktree, leftovers: Leftovers, added: Sequence[str]) -> tuple[str, GitStatus]:
+    """Write the worktree's files, less those of setup and of tools, as a tree. Raises Unsavable.
+
+    `added` are those that the engine has put into the index.
+    """
+    status = read_status(tree, with_ignored=True)
     if status.unmerged or any((tree.git_folder / name).exists() for name in ("rebase-merge", "rebase-apply")):
         raise Unsavable("the engine left a merge or a rebase half done")
-    of_setup = leftovers.among(tree.path, status.untracked)
-    new = [path for path in status.untracked if path not in of_setup]
+    not_work = leftovers.not_work(tree.path, status.untracked, added, status.ignored)
+    new = [path for path in status.untracked if path not in not_work]
     refuse_nested([path for path in new if path.endswith("/")])
     for path, state in submodule_states(tree).items():
         if state and state != leftovers.submodules.get(path):
             raise Unsavable(f"the engine changed files in the submodule {path}, which a commit here cannot hold")
     untouched = {path for path, blob in status.blobs.items() if _is_as_checked_out(tree, path, blob)}
-    changed = [path for path in status.changed if path not in untouched]
-    deleted = list(status.deleted)
+    changed = [path for path in status.changed if path not in untouched and path not in not_work]
+    deleted = [*status.deleted, *not_work.intersection(added)]
     if tree.ignores_case:
         mend_spellings(tree, changed, deleted)
     stage(tree, list(dict.fromkeys(changed + new)), deleted)
@@ -7639,6 +8205,16 @@ def restore(tree: Worktree, files: str, leftovers: Leftovers) -> tuple[Leftovers
         if stamp := file_stamp(tree.path / path):
             stamps[path] = stamp
     return leftovers._replace(untracked=stamps, submodules=submodule_states(tree)), status
+
+
+def revert_paths(tree: Worktree, files: str, paths: Sequence[str], to: str) -> str:
+    """A tree in which these paths are as they are in another."""
+    private = {"GIT_INDEX_FILE": str(tree.git_folder / "cw-scratch"), "GIT_LITERAL_PATHSPECS": "1"}
+    tree.git("read-tree", files, env=private)
+    tree.git(
+        "reset", "--quiet", "--pathspec-from-file=-", "--pathspec-file-nul", to, stdin=nul_join(paths), env=private
+    )
+    return tree.git("write-tree", env=private)
 
 
 def _merge_blobs(tree: Worktree, ours: str, base: str, theirs: str) -> str:
@@ -7719,6 +8295,18 @@ def _authorship(git: Git, task: Task, base: str, tip: str) -> _Authorship:
         foreign = not mine and bool(owner or by_node)
         found = _Authorship(found.own or mine, found.foreign or foreign, found.this_round or this_round)
     return found
+
+
+def last_reviewed(git: Git, task: Task, tips: BranchTips) -> str:
+    """The task's newest commit from before this round of review, if there is one."""
+    if not task.reviews or not tips.remote:
+        return ""
+    trailers = " ".join(f"%(trailers:key={key},valueonly,separator=%x20)" for key in (TASK_TRAILER, ROUND_TRAILER))
+    for line in git.lines("log", f"--format=%H {trailers}", f"{tips.base}..{tips.remote}", "--"):
+        commit, *marks = line.split()
+        if marks[:1] == [task.id] and marks[1:] != [str(len(task.reviews))]:
+            return commit
+    return ""
 
 
 def _choose_branch(task: Task, refs: Mapping[str, str], push: bool) -> tuple[str, str]:
@@ -7860,83 +8448,391 @@ def merge_into_start(tree: Worktree, tips: BranchTips, commits: Sequence[str]) -
     return Start(parents, head, pending=True, conflicts=sorted({*conflicts, *marked_files(git, parents, head)}))
 
 
+# ==== Proof of an install ====
+# uses: Processes; Profile; Worktree; Private files
+
+# Tools keep these inside an install. What is new in them is deleted, and counts as no change.
+_INNER_CACHES = frozenset({"__pycache__", ".cache", ".vite", ".vite-temp", ".vitest", ".tmp", ".lock"})
+_CHANGES_WITH_EACH_SHELL = (
+    r"_|SHLVL|(?:OLD)?PWD|COLUMNS|LINES|DISPLAY|(?:TERM|TMUX|SSH_|VSCODE_|WINDOW)\w*|\w*SESSION\w*"
+)
+
+
+def entries_beneath(path: str, is_in_cache: bool = False) -> Iterator[tuple[str, os.stat_result, bool]]:
+    """A file, or a folder and all that is in it, in a fixed order; and whether each is in a cache."""
+    with suppress(OSError):
+        info = os.lstat(path)
+        is_in_cache = is_in_cache or os.path.basename(path) in _INNER_CACHES
+        yield path, info, is_in_cache
+        for name in sorted(os.listdir(path)) if is_real_folder(info) else ():
+            yield from entries_beneath(os.path.join(path, name), is_in_cache)
+
+
+def stamp_of_install(root: Path, made: Iterable[str], clock: int) -> str:
+    """Changes with any edit, rename or deletion among what setup made. It clears the caches of all since that time."""
+    stamp = 0
+    for entry in made:
+        for path, info, is_in_cache in entries_beneath(long_path(root / entry)):
+            if is_real_folder(info):  # its own times change with a cache in it
+                about = "" if is_in_cache else f"{path}{info.st_mode}"
+            elif is_in_cache and max(info.st_ctime_ns, info.st_mtime_ns) > clock:
+                about = ""
+                with suppress(OSError):
+                    os.unlink(path)
+            elif is_in_cache and path.endswith((".pyc", ".lock")):  # no tool misses one
+                about = ""
+            else:
+                about = f"{path}{info.st_mode} {info.st_ctime_ns} {info.st_mtime_ns} {info.st_size}"
+            stamp = zlib.crc32(encode(about), stamp)
+    return f"{stamp:08x}"
+
+
+def circumstances_of(tree: Worktree, command: str, profile: Profile) -> str:
+    """The environment, the tools, git's settings and the copied files: an install is good only under the same."""
+    words = sorted({"node", "python3", *re.findall(r"(?:^|[;&|] *)([\w.-]+)", command)})
+    tools = [file_stamp(Path(os.path.realpath(path))) for path in map(which, words) if path]
+    copies = [(name, file_stamp(tree.clone.path / name)) for name in files_to_copy(tree.clone, profile)]
+    variables = sorted(item for item in os.environ.items() if not re.fullmatch(_CHANGES_WITH_EACH_SHELL, item[0]))
+    settings = (file_stamp(Path.home() / ".npmrc"), tree.git_folder_stamp(), tree.sandbox.grants, tree.sandbox.is_on)
+    return digest(command, variables, tools, copies, settings)
+
+
 # ==== Setup ====
-# uses: Profile; Kinds of project; Installs; Outcomes; Worktree; Job; Hooks; Private files; Snapshots
+# uses: Git; Profile; Kinds of project; Installs; Outcomes; Worktree; Job; Hooks; Private files; Leftovers;
+#       Snapshots; Proof of an install
 
 
-def set_up(
-    job: Job, commit: str, profile: Profile, command: str, run_setup: Callable[[str], StepResult], earlier: Leftovers
-) -> tuple[StepResult, Leftovers]:
-    """Make a checkout ready: for a task, for setup ahead or for `cw check`. `earlier` is what a kept install left."""
-    has_hook = run_checkout_hook(job, commit)
-    copied = copy_files(job.tree, profile)
-    result = run_setup(command) if command else StepResult()
-    if command or has_hook or copied:
-        return result, note_leftovers(job.tree, earlier.copied | copied)
-    return result, earlier
+RunSetup = Callable[[str], StepResult]
 
 
-def drop_built_files(tree: Worktree, leftovers: Leftovers) -> None:
-    """Before an install is refreshed: what its scripts built from the older tree is stale."""
-    left = [*leftovers.ignored, *leftovers.untracked]
-    built = [path for path in left if path not in leftovers.copied and not is_installed_file(path)]
-    for path in built:
-        remove_tree(tree.path / path.rstrip("/"))
-    if built:
-        for path in tree.git.entries("ls-files", "-z", *(f"*{name}" for name in BUILD_FILES)):
-            os.utime(tree.path / path)
+class _Install(NamedTuple):
+    """What the last setup made. It is stored in the sidecar, for the next task and the next `cw run`."""
+
+    commit: str = ""  # that it was made for; none if it failed
+    circumstances: str = ""
+    made: Sequence[str] = ()  # the files and whole folders
+    stamp: str = ""
+    leftovers: Leftovers = Leftovers()
 
 
-# ==== Setup ahead ====
-# uses: Processes; Origin; Profile; Installs; Tasks; A task's git folder; Worktree; Job; Private files; Snapshots;
-#       Setup
+def _copy_git_settings(source: Path, target: Path) -> None:
+    import shutil
+
+    for name in ("config", "hooks"):
+        remove_tree(target / name)
+    shutil.copy(source / "config", target, follow_symlinks=False)
+    if (source / "hooks").is_dir() and not (source / "hooks").is_symlink():
+        shutil.copytree(source / "hooks", target / "hooks", symlinks=True)
 
 
-class _Plan(NamedTuple):
-    """A setup that is under way or done."""
+class Setup:
+    """The install in a worktree, for setup ahead, a task's engine, each run of its tests, and `cw check`.
 
-    commit: str
-    command: str
-    profile: Profile
-    inputs: Sequence[str]  # beside those of every install
-    circumstances: str
-
-
-class Install(NamedTuple):
-    """A setup that was done ahead, as a task gets it."""
-
-    commit: str
-    leftovers: Leftovers
-    refresh: str  # the command that brings it up to date with another commit
-
-
-def _touches_inputs(plan: _Plan, paths: Sequence[str]) -> bool:
-    from fnmatch import fnmatchcase
-
-    listed = [pattern.removeprefix("./").rstrip("/") for pattern in plan.inputs]
-    patterns = [*listed, *(f"{name}/*" for name in listed), *(name.replace("**/", "") for name in listed)]
-    is_plain = is_plain_install(plan.command)
-    for path in paths:
-        if path == PROFILE_PATH or re.search(r"\.git(?:attributes|ignore|modules)$", path):
-            return True
-        if (is_plain and is_install_input(path)) or any(fnmatchcase(path, pattern) for pattern in patterns):
-            return True
-    return False
-
-
-class SetupAhead:
-    """Takes an idle worktree to the base's tip and runs setup there, in the background.
-
-    Its `plan` exists from the moment that setup starts, so that an arriving task can tell whether to wait.
+    After `make_ready` the worktree is as a fresh clone of the commit would be after setup. An install is kept only
+    while it is provably untouched and its inputs are the same. Setup's git config and hooks are part of it.
     """
 
     def __init__(self, tree: Worktree) -> None:
         self.tree = tree
+        self.file = tree.sidecar / "install.json"
+        self.git_settings = tree.sidecar / "install-git"
+        self.install = _Install()
+        with suppress(ValueError, OSError):
+            if tree.record.spared is not None:
+                self.install = read_record(_Install, json.loads(self.file.read_bytes()))
+        self.underway: tuple[str, Recipe] | None = None  # the commit for which setup is running
+
+    @property
+    def leftovers(self) -> Leftovers:
+        return self.install.leftovers
+
+    def make_ready(
+        self, job: Job, commit: str, profile: Profile, recipe: Recipe, run: RunSetup, is_new: bool
+    ) -> StepResult:
+        """The commit must be checked out, with nothing beside it but what setup made. `is_new` for a task's first."""
+        tree = self.tree
+        if is_new and tree.record.spared is None:  # the checkout has deleted it
+            self.install = _Install()
+        if not is_new and not recipe.command and not self.install.circumstances:  # there is nothing to keep or to make
+            return StepResult()
+        to_run = self._what_to_run(commit, profile, recipe, is_new)
+        is_kept = to_run is not None
+        if not is_kept or to_run:
+            self._clear(keep_installed=is_kept, is_new=is_new)
+        if self.install.commit and is_new:
+            self.restore_git_settings()
+        if is_kept and is_new and recipe.command:
+            job.transcript.say(f"setup: {recipe.command} was done ahead")
+        has_hook = (is_new or not is_kept) and run_checkout_hook(job, commit)
+        if has_hook and not is_kept and tree.strangers():  # it runs for each task, and must not find its own files
+            recipe = Recipe(recipe.command)
+        command = recipe.command if to_run is None else to_run
+        copied = self.leftovers.copied
+        if not is_kept or to_run:
+            copied |= copy_files(tree, profile)
+        else:
+            learn_private_files(tree.clone, copied)
+        if not command and not has_hook and copied == self.leftovers.copied:
+            return StepResult()
+        try:
+            return self._run(commit, profile, recipe, partial(run, command) if command else StepResult, copied)
+        finally:
+            self.underway = None
+
+    def _run(
+        self, commit: str, profile: Profile, recipe: Recipe, run: Callable[[], StepResult], copied: frozenset[str]
+    ) -> StepResult:
+        tree = self.tree
+        circumstances = circumstances_of(tree, recipe.command, profile)
+        tree.spare(None)
+        self.underway = (commit, recipe)
+        result = run()
+        leftovers = note_leftovers(tree, copied)
+        made = [
+            entry for entry in tree.strangers() if not entry.endswith("__pycache__/") and not self._is_checked(entry)
+        ]
+        stamp = stamp_of_install(tree.path, made, leftovers.clock)
+        self.install = _Install("" if result.failure else commit, circumstances, made, stamp, leftovers)
+        _copy_git_settings(tree.git_folder, make_private_folder(self.git_settings))
+        if recipe.is_lasting and not result.failure and not leftovers.tree:
+            self.file.write_bytes(encode(json.dumps(write_record(self.install))))
+            tree.spare(made)
+        return result
+
+    def _what_to_run(self, commit: str, profile: Profile, recipe: Recipe, is_new: bool) -> str | None:
+        """What brings the install up to date, which may be nothing. None if it must be made anew."""
+        tree = self.tree
+        install = self.install
+        if not install.commit or install.leftovers.tree:  # a checkout has undone its edits to tracked files
+            return None
+        try:
+            moved = tree.moved(install.commit, commit)
+        except GitError:  # the clone has since dropped that commit
+            return None
+        if recipe.depends_on(moved) or install.circumstances != circumstances_of(tree, recipe.command, profile):
+            return None
+        # An engine can start on the word of `setupInputs`. A verdict cannot rest on it.
+        if moved and (recipe.is_plain or not is_new) and self._has_built(recipe):
+            return None
+        if install.stamp != stamp_of_install(tree.path, install.made, install.leftovers.clock):
+            return None
+        return recipe.repeat if moved or (tree.path / ".gitmodules").exists() else ""
+
+    def _has_built(self, recipe: Recipe) -> bool:
+        """From the sources, and so that only a whole new install would build it again."""
+        if re.search(r"\b(?:npm|pnpm|yarn|bun) ", recipe.command):
+            manifests = self.tree.git.entries("ls-files", "-z", "package.json", "*/package.json")
+            if any(has_build_scripts(self.tree.path / name) for name in manifests):
+                return True
+        copied = {name.partition("/")[0] for name in self.leftovers.copied} | self.leftovers.copied
+        built = [
+            entry for entry in self.install.made if not is_installed_file(entry) and entry.rstrip("/") not in copied
+        ]
+        return bool(built) and not re.search(r"\b(?:uv|poetry|pip) ", recipe.repeat)  # whose repeat builds again
+
+    def _clear(self, keep_installed: bool, is_new: bool) -> None:
+        tree = self.tree
+        if is_new and tree.record.spared is None:
+            return
+        if not keep_installed:
+            tree.owner.end_all()
+            tree.spare(None)
+            self.install = _Install()
+            tree.reset_git_settings()
+        self.delete_strangers(lambda entry: keep_installed and is_installed_file(entry))
+        for path in tree.git.entries("ls-files", "-z", *(f"*{name}" for name in BUILD_FILES)):
+            if is_plain_file_in(tree.path, tree.path / path):
+                os.utime(tree.path / path)  # or the tool would think that what it built from them is still there
+
+    def restore_git_settings(self) -> None:
+        """Undo what the engine has done to the config and the hooks."""
+        if self.install.circumstances:
+            _copy_git_settings(self.git_settings, self.tree.git_folder)
+        else:
+            self.tree.reset_git_settings()
+
+    def _is_checked(self, entry: str) -> bool:
+        """Whether it is a cache that its tool checks against the sources, and so may stay."""
+        folder = self.tree.path / entry
+        return any(folder.name == kind.checked_cache and folder.with_name(kind.marker).is_file() for kind in KINDS)
+
+    def delete_strangers(self, stays: Callable[[str], bool] | None = None) -> None:
+        """All that is not in the commit; by default, less what setup made."""
+        stays = stays or frozenset(self.install.made).__contains__
+        for entry in self.tree.strangers():
+            if not stays(entry) and not self._is_checked(entry):
+                self.tree.mark_used()
+                remove_or_move_aside(self.tree.path / entry.rstrip("/"))
+
+    def strays(self) -> list[str]:
+        """What is neither in the commit nor setup's, and also what was written since into a folder that setup built."""
+        found = []
+        made = frozenset(self.install.made)
+        for entry in self.tree.strangers():
+            if self._is_checked(entry):
+                self._date_edits()
+            elif entry not in made:
+                found.append(entry)
+            elif not is_installed_file(entry):
+                for path, info, is_in_cache in entries_beneath(str(self.tree.path / entry)):
+                    if not is_in_cache and not is_real_folder(info) and changed_at(Path(path)) > self.leftovers.clock:
+                        found.append(Path(path).relative_to(self.tree.path).as_posix())
+        return found
+
+    def _date_edits(self) -> None:
+        """Such a tool goes by the mtime, which a file that was moved or copied into place brings with it."""
+        tree = self.tree
+        moved = set(tree.moved(tree.record.commit, tree.git("rev-parse", "HEAD")))
+        for path in tree.git.entries("ls-files", "-z"):
+            file = tree.path / path
+            if (path in moved or changed_at(file) > tree.record.clock) and file.is_file() and not file.is_symlink():
+                os.utime(file)
+
+
+# ==== Lessons ====
+# uses: Worktree
+
+RED_BASE_KNOWN_FOR_S = 3600.0  # as is a guessed setup that failed, perhaps for want of a network
+USELESS_GUESS_KNOWN_FOR_S = 24 * 3600.0
+
+
+class Lesson(NamedTuple):
+    """Something that failed on the base."""
+
+    why: str
+    failing: frozenset[str] = frozenset()
+    until: float = 0.0
+
+
+class Lessons:
+    """What a folder's earlier tasks have paid to find out. It is safe to lose."""
+
+    def __init__(self, tree: Worktree) -> None:
+        self.file = tree.folder / "lessons.json"
+        self.terms = (tree.sandbox.grants, tree.sandbox.is_on)
+        self.known: dict[str, Lesson] = {}
+        with suppress(ValueError, OSError):
+            stored = {key: read_record(Lesson, as_dict(value)) for key, value in as_dict(read_json(self.file)).items()}
+            self.known = {key: lesson for key, lesson in stored.items() if lesson.until > time.time()}
+
+    def recall(self, *about: object) -> Lesson | None:
+        return self.known.get(digest(about, self.terms))
+
+    def learn(self, lesson: Lesson, lifetime: float, *about: object) -> None:
+        self.known[digest(about, self.terms)] = lesson._replace(until=time.time() + lifetime)
+        with suppress(OSError):
+            write_json(self.file, {key: write_record(known) for key, known in self.known.items()})
+
+
+# ==== A project's plan ====
+# uses: Profile; Installs; Guesses; Needs; Outcomes; Worktree; Job; Setup; Lessons
+
+
+_CANNOT_START = r"(?m): (?:command )?not found$|is not recognized as|No module named|Error 127$"
+
+
+class Plan:
+    """How one base is set up and tested: as a person has said, or else as we guess."""
+
+    def __init__(
+        self, tree: Worktree, base: str, profile: Profile, setup: str | None = None, test: str | None = None
+    ) -> None:
+        """`setup` and `test` are the task's own."""
+        self.tree = tree
+        self.base = base
+        self.profile = profile
+        self.own_setup = setup
+        self.lessons = Lessons(tree)
+        self.test_command = test_command_for(profile, test)  # None leaves it to the guesses
+        self.is_tasks_own = test is not None and test != test_command_for(profile)
+        self.setup_guess: SetupGuess | None = None  # the one that has worked
+        self.setup_trouble = ""  # why none has
+        self.cached_files: CommitFiles | None = None
+
+    @property
+    def files(self) -> CommitFiles:
+        self.cached_files = self.cached_files or CommitFiles(self.tree.clone.git, self.base)
+        return self.cached_files
+
+    @property
+    def is_guessed(self) -> bool:
+        return self.test_command is None
+
+    @property
+    def test_commands(self) -> list[str]:
+        if self.test_command is not None:
+            return list(filter(None, [self.test_command]))
+        # With no environment of its own, the tests of a package could import another copy of it.
+        return [] if self.setup_trouble and is_python_package(self.files) else guess_tests(self.files)
+
+    @property
+    def recipe(self) -> Recipe:
+        """For the files that are checked out."""
+        guess = self.setup_guess
+        if not guess and not self.setup_trouble and needs_node_install(read_package(self.tree.path, [])):
+            guess = None if needs_node_install(self.files.package) else NODE_GUESS  # the task has added the first one
+        return recipe_for(self.tree.path, self.profile, self.own_setup, guess)
+
+    def _setup_guesses(self) -> list[SetupGuess]:
+        if choose_command(self.own_setup, "CORTEX_SETUP_CMD", self.profile.setup_command) is not None:
+            return []
+        return guess_setups(self.files, has_test_command=bool(self.test_command))
+
+    def set_up(self, job: Job, setup: Setup, commit: str, run: RunSetup) -> StepResult:
+        """Make a new checkout ready. A guess that fails gives way to the next, and the last to no guess."""
+        is_new = True
+        for guess in self._setup_guesses():
+            self.setup_guess = guess
+            lesson = self.lessons.recall(guess.command, self.files.key)
+            if not lesson:
+                result = setup.make_ready(job, commit, self.profile, self.recipe, run, is_new)
+                if not result.failure or commit != self.base:  # then earlier work may be at fault
+                    self.setup_trouble = ""
+                    return result
+                is_new = False
+                lesson = Lesson(one_line(result.describe("the guessed setup"), 500))
+                self.lessons.learn(lesson, RED_BASE_KNOWN_FOR_S, guess.command, self.files.key)
+            self.setup_trouble = lesson.why
+        self.setup_guess = None
+        return setup.make_ready(job, commit, self.profile, self.recipe, run, is_new)
+
+    def uselessness(self, command: str) -> Lesson | None:
+        if not self.is_guessed or not self.lessons.known:
+            return None
+        recall = partial(self.lessons.recall, command, self.setup_guess)
+        return recall(self.files.key) or recall(self._base_tree())
+
+    def learn_uselessness(self, command: str, why: str, result: StepResult) -> None:
+        """One that starts and fails may be a plain red test, which the base's next commit mends."""
+        if result.timed_out or result.ran_nothing or result.refusal or re.search(_CANNOT_START, result.output):
+            self.lessons.learn(Lesson(why), USELESS_GUESS_KNOWN_FOR_S, command, self.setup_guess, self.files.key)
+        else:
+            self.lessons.learn(Lesson(why), RED_BASE_KNOWN_FOR_S, command, self.setup_guess, self._base_tree())
+
+    def _base_tree(self) -> str:
+        return self.tree.clone.git.resolve(f"{self.base}^{{tree}}")
+
+    def red_base(self, command: str) -> Lesson | None:
+        return self.lessons.recall(command, self._base_tree()) if self.lessons.known else None
+
+    def learn_red_base(self, command: str, result: StepResult) -> None:
+        lesson = Lesson(last_lines(result.output, 40, 3000) or result.failure, result.failing)
+        self.lessons.learn(lesson, RED_BASE_KNOWN_FOR_S, command, self._base_tree())
+
+
+# ==== Setup ahead ====
+# uses: Origin; Profile; Tasks; A task's git folder; Worktree; Job; Setup; A project's plan
+
+
+class SetupAhead:
+    """Takes an idle worktree to the base's tip and runs setup there, in the background."""
+
+    def __init__(self, tree: Worktree) -> None:
+        self.tree = tree
+        self.setup = Setup(tree)
         self.cancel = Cancel()
         self.thread: threading.Thread | None = None
         self.tip = ""  # where the idle worktree is
-        self.plan: _Plan | None = None
-        self.install: Install | None = None  # once the plan has been carried out
         self.in_setup = False
         self.fatal_tip = tree.record.installing  # we were killed during its setup, and might be again
 
@@ -7951,7 +8847,7 @@ class SetupAhead:
 
         def finish(error: Exception | None) -> None:
             if self.in_setup and isinstance(error, Cancelled):
-                self._forget()
+                self.tip = ""
             self.in_setup = False
             done(error)
 
@@ -7971,17 +8867,14 @@ class SetupAhead:
         base, tip = self._fetch_tip(base, cancel)
         if not at_tip(tip, cancel) or tip == self.fatal_tip or (tip == self.tip and tree.path.exists()):
             return
-        self._forget()
+        self.tip = ""
         cancel.check()
         tree.check_out([tip], Names(base=base, base_commit=tip), cancel)
         self.tip = tip
-        profile = load_profile(tree.path)
-        command = setup_command_for(tree.path, profile)
-        if command and profile.setup_ahead and (profile.setup_inputs or is_plain_install(command)):
-            inputs = [*profile.setup_inputs, *local_dependencies(tree.path)]
-            self.plan = _Plan(tip, command, profile, inputs, self._circumstances(command, profile))
+        plan = Plan(tree, tip, load_profile(tree.path))
+        if plan.profile.setup_ahead and plan.recipe.is_lasting:
             self.in_setup = True
-            self.install = self._carry_out(job, self.plan)
+            self._carry_out(job, plan)
 
     def _fetch_tip(self, base: str, cancel: Cancel) -> tuple[str, str]:
         """The last task's base or, if there is none or it has been deleted, the default branch; and its commit."""
@@ -7994,32 +8887,17 @@ class SetupAhead:
             return self._fetch_tip("", cancel)
         return branch, self.tree.clone.git("rev-parse", f"refs/remotes/origin/{branch}")
 
-    def _carry_out(self, job: Job, plan: _Plan) -> Install:
+    def _carry_out(self, job: Job, plan: Plan) -> None:
         tree = self.tree
-        run_setup = partial(job.run_line, SETUP)
-        tree.save(tree.record._replace(installing=plan.commit))
+        tree.save(tree.record._replace(installing=plan.base))
         try:
-            result, leftovers = set_up(job, plan.commit, plan.profile, plan.command, run_setup, Leftovers())
+            result = plan.set_up(job, self.setup, plan.base, partial(job.run_line, SETUP))
         finally:
             tree.owner.end_all()
             tree.save(tree.record._replace(installing=""))
+        tree.scrub()  # or the task would have to
         if result.failure:
             raise CwError(result.describe("setup"))
-        return Install(plan.commit, leftovers, refresh_command(tree.path, plan.command, job.stop_work))
-
-    def _circumstances(self, command: str, profile: Profile) -> str:
-        """The environment, the tools, git's settings and the copied files: an install is good only under the same."""
-        clone = self.tree.clone
-        words = sorted({"node", "python3", *re.findall(r"(?:^|[;&|] *)([\w.-]+)", command)})
-        tools = [file_stamp(Path(os.path.realpath(path))) for path in map(which, words) if path]
-        copies = [(name, file_stamp(clone.path / name)) for name in files_to_copy(clone, profile)]
-        npmrc = file_stamp(Path.home() / ".npmrc")
-        return digest(sorted(os.environ.items()), tools, copies, npmrc, self.tree.git_folder_stamp())
-
-    def _forget(self) -> None:
-        self.tip = ""
-        self.plan = None
-        self.install = None
 
     def stop(self) -> None:
         self.cancel.set("the worktree is needed")
@@ -8027,43 +8905,31 @@ class SetupAhead:
             self.thread.join()
 
     def give_up(self) -> None:
-        """For whoever needs the worktree and has no use for the install."""
+        """For whoever needs the worktree."""
         self.stop()
-        self._forget()
+        self.tip = ""
 
     def make_way(self) -> None:
         """For a task that has arrived: get on with what it needs in any case, while it fetches."""
         self.tree.look_at_clone()
         if self.is_running:
             return
-        if not self.install and not self.tree.is_scrubbed:
+        if not self.tree.is_scrubbed:
             self.tree.scrub()
-        elif self.tip and not (self.install and self.install.leftovers.untracked):
+        elif self.tip:
             self.tree.sweep_idle()
 
-    def claim(self, task: Task, commits: Sequence[str], cancel: Cancel) -> Install | None:
-        """Hand the worktree to a task, with the install if the task can use it. Only then does it wait."""
-        plan = self.plan
+    def claim(self, task: Task, commits: Sequence[str], cancel: Cancel) -> None:
+        """Hand the worktree to a task. It waits for a setup that is running, unless it would have no use for that."""
         try:
-            if not plan or task.setup_command not in (None, plan.command):
-                return None
-            moved = [path for commit in commits for path in self._differences(plan.commit, commit, commits)]
-            if _touches_inputs(plan, moved) or plan.circumstances != self._circumstances(plan.command, plan.profile):
-                return None
-            with cancel.calling(partial(self.cancel.set, "the task was cancelled")):
-                if self.thread:
-                    self.thread.join()
-            return self.install if self.install and self._survives(self.install.leftovers, moved) else None
+            if self.thread and (underway := self.setup.underway):
+                installed, recipe = underway
+                moved = [path for commit in commits for path in self._differences(installed, commit, commits)]
+                if task.setup_command in (None, recipe.command) and not recipe.depends_on(moved):
+                    with cancel.calling(partial(self.cancel.set, "the task was cancelled")):
+                        self.thread.join()
         finally:
             self.give_up()
-
-    def _survives(self, leftovers: Leftovers, moved: Sequence[str]) -> bool:
-        """Whether what setup made is all there, and would be after a checkout that changes these paths."""
-        if leftovers.tree:  # a checkout undoes edits to tracked files
-            return False
-        if any(path in leftovers.untracked or leftovers.is_ignored(path) for path in moved):
-            return False
-        return all(os.path.lexists(self.tree.path / path) for path in (*leftovers.ignored, *leftovers.untracked))
 
     def _differences(self, installed: str, commit: str, commits: Sequence[str]) -> list[str]:
         """Of a commit that is yet to be merged with others, only its own changes will show in the end."""
@@ -8074,7 +8940,7 @@ class SetupAhead:
 
 
 # ==== Stored state ====
-# uses: Usage; Tasks; The Node worker; Snapshots; Starting point
+# uses: Usage; Tasks; The Node worker; Leftovers; Starting point
 
 FORMAT = 1  # of state.json and start.json. 0.1.0 refuses a higher one, so new data goes under new keys.
 _LEFTOVERS_FILE = "leftovers.json"
@@ -8282,7 +9148,7 @@ class Store:
 
 
 # ==== Prompts ====
-# uses: Tasks; Outcomes
+# uses: Tasks; Outcomes; Leftovers
 
 
 class Situation(NamedTuple):
@@ -8294,6 +9160,7 @@ class Situation(NamedTuple):
     failure: str = ""  # of the last attempt
     conflicts: Sequence[str] = ()
     setup_failure: str = ""
+    red_base: str = ""  # the end of the tests' output there
     is_confined: bool = False
 
 
@@ -8313,15 +9180,33 @@ def _refusal_advice(result: StepResult) -> str:
     return f"It seems that {result.refusal.message}. {advice}"
 
 
-def repair_request(tests: StepResult) -> str:
+def repair_request(result: StepResult, what: str, aside: Sequence[str]) -> str:
+    """`aside` is what the engine made, and the commit does not have."""
+    missing = [path for path in aside if not is_cache(path)]
     return paragraphs(
-        "## The tests fail",
-        f"The worker ran the test command on your work, and it failed ({tests.failure}):",
-        fenced(tests.command),
+        "## Setup fails" if what == "setup" else "## The tests fail",
+        f"The worker ran {what} on your work, as a fresh clone would have it, and it failed ({result.failure}):",
+        fenced(result.command),
         "Its output ends:",
-        fenced(tests.output),
-        _refusal_advice(tests),
+        fenced(result.output),
+        _refusal_advice(result),
+        "These are not in the commit, as git ignores them or they are empty, so they were not there:"
+        if missing
+        else "",
+        bullets(missing[:50]),
         "Fix the cause. Do not weaken or remove a test to make it pass.",
+    )
+
+
+def red_base_request(result: StepResult, of_base: str) -> str:
+    return paragraphs(
+        "## The tests fail, also without your work",
+        fenced(result.command),
+        "With your work, its output ends:",
+        fenced(result.output),
+        "On the base branch, it ends:",
+        fenced(of_base),
+        "If the task is to mend this, or your work adds to it, fix that. Otherwise change nothing, and say so.",
     )
 
 
@@ -8389,6 +9274,9 @@ def _rules(situation: Situation) -> str:
     if not situation.runs_commands:
         rules.append("Use file tools only. Any shell command ends your run at once.")
     rules.append("End with a short summary of what you changed, for the pull request.")
+    rules.append(
+        "If only a person can unblock you, put in it a line that starts with `BLOCKED:` and says what you need."
+    )
     return paragraphs("## Rules", bullets(rules))
 
 
@@ -8404,6 +9292,11 @@ def build_prompt(task: Task, situation: Situation) -> str:
             advice = "Read the tests, as you cannot run them."
         intro = f"The worker runs this command afterwards, and the task fails if it does. {advice}"
         parts += ["## Tests", intro, fenced(situation.test_command)]
+    if situation.red_base:
+        parts += [
+            "It already fails on the base branch. Mend that only if the task asks for it:",
+            fenced(situation.red_base),
+        ]
     prompt = paragraphs(*parts, _rules(situation)) + "\n"
     if len(encode(prompt)) > PROMPT_LIMIT:
         fix = "shorten the description, or put the long part in a file of the repository"
@@ -8583,7 +9476,7 @@ def find_secret(tree: Worktree, commit: str, branch: str, base: str, remote: str
 
 
 # ==== The change ====
-# uses: Git; Kept work; Taking objects back; Lent files; Job; Snapshots; Branch tips; Stored state
+# uses: Git; Kept work; Taking objects back; Lent files; Job; Leftovers; Snapshots; Branch tips; Stored state
 
 
 class Change:
@@ -8604,6 +9497,8 @@ class Change:
         self.commit = Commit("", "")  # the latest that was made of `work`
         self.head = entry.start.head  # where we last put HEAD
         self.git_stamp = ""  # before the turn: if it is the same after, the engine has not used git
+        self.by_products: set[str] = set()  # of the engine's own test runs
+        self.left_out: dict[str, Sequence[str]] = {}  # by the reason, what a person might expect in the commit
         self.set_apart: set[str] = set()  # the engine's own commits and stashes that have been dealt with
         self.searched: set[str] = set()  # commits of ours that hold no secret
         self.cleared: set[str] = set()  # and those that the pre-push hook has passed
@@ -8644,10 +9539,12 @@ class Change:
         take_back_lent_file(tree)
         tree.remove_stale_locks()
         used_git = self.git_stamp != self._git_stamp()
+        added: list[str] = []
         if used_git:
-            reveal_index(tree, self.leftovers, self.start.head)
+            reveal_index(tree)
+            added = tree.git.entries("diff-index", "--cached", "-z", "--name-only", "--diff-filter=A", self.files)
         try:
-            status = self._take_snapshot()
+            status = self._take_snapshot(added)
         except GitError:
             # What the engine staged may have been an object of the clone's, which the user's `git gc` has deleted.
             tree.git("read-tree", self.start.head)
@@ -8658,10 +9555,31 @@ class Change:
             self._save_side_work(status)
         self._put_head(self.start.head, status)
         tree.shows = self.files
+        self._note_left_out(status)
         self.phase = Phase.SNAPSHOTTED
 
-    def _take_snapshot(self) -> GitStatus:
-        self.files, status = snapshot(self.tree, self.leftovers)
+    def _note_left_out(self, status: GitStatus) -> None:
+        root = self.tree.path
+        leftovers = self.leftovers
+        links = [path for path in self.edited if leads_out(root, path)]
+        unedited = sorted(leftovers.untracked.keys() - self.edited)
+        marks = [path for path in status.untracked if is_mark_of_tool(path) and path not in leftovers.untracked]
+        ignored = [path for path in status.ignored if not leftovers.is_ignored(path) and not is_known_output(path)]
+        self.left_out = {
+            "git ignores them": ignored,
+            "setup makes them": [path for path in unedited if leftovers.was_rewritten(root, path)],
+            "a tool made them": [os.path.dirname(path) for path in marks if not is_known_output(path)],
+            "they are links that lead out of the repository": links,
+        }
+        self.leave_out([*links, *self.by_products.intersection(self.edited)])
+
+    def leave_out(self, paths: Sequence[str]) -> None:
+        if paths:
+            self.work = revert_paths(self.tree, self.work, paths, self.start.head)
+            self.edited = take_back_tree(self.tree, self.work, self.start.head)
+
+    def _take_snapshot(self, added: Sequence[str] = ()) -> GitStatus:
+        self.files, status = snapshot(self.tree, self.leftovers, added)
         self.work = self.files
         if self.leftovers.tree:
             self.work, mixed = transplant(self.tree, self.leftovers.tree, self.start.head, onto=self.files)
@@ -8730,13 +9648,7 @@ class Change:
             self.head = head
 
     def lay_out_commit(self, commit: Commit) -> None:
-        """As a fresh clone of the commit would be after setup."""
-        if commit.tree == self.work:
-            self.lay_out(self.files, commit.id)
-        elif self.files == self.work:
-            self.lay_out(commit.tree, commit.id)
-        else:
-            self.lay_out(transplant(self.tree, self.work, self.files, onto=commit.tree)[0], commit.id)
+        self.lay_out(commit.tree, commit.id)
 
     def keep(self, kind: KeptKind, commit: str) -> Kept:
         kept = self.tree.keep(self.task.id, kind, self.name, commit)
@@ -9041,7 +9953,7 @@ class Delivery:
         return merged, fault
 
     def _merge(self, commit: Commit, other: str, *how: str) -> tuple[Commit, list[str]]:
-        self.change.lay_out(commit.tree, commit.id)
+        self.change.lay_out_commit(commit)
         return merge(self.tree, commit.id, other, *how)
 
     def _keep_late_work(self, commit: str) -> None:
@@ -9267,6 +10179,8 @@ class Dialogue:
             turn = turn._replace(is_confined=True)
         elif self.engine.sandboxes_itself:
             turn = turn._replace(writable=sandbox.writable())
+        if sandbox.is_on and not turn.is_confined:
+            job.transcript.say(f"{self.engine.name} runs in its own sandbox, and not in cw's")
         settings_before = list(map(peek, self.engine.settings_files()))
         events = self.engine.events(turn, job.transcript)
         invocation = self.engine.invocation(turn)
@@ -9576,7 +10490,7 @@ def judge_ending(attempt: Attempt, error: Exception) -> None:
 
 
 # ==== Workspace ====
-# uses: Profile; Installs; History; A task's git folder; Snapshots; Branch tips; Starting point; Setup; Setup ahead;
+# uses: Profile; History; A task's git folder; Branch tips; Starting point; Setup; A project's plan; Setup ahead;
 #       Attempt
 
 
@@ -9585,16 +10499,14 @@ class Workspace(NamedTuple):
 
     tips: BranchTips
     start: Start
-    profile: Profile
-    setup_command: str
-    test_command: str
-    leftovers: Leftovers
+    plan: Plan
+    setup: Setup
     setup_failure: str = ""
     setup_refusal: CwError | None = None  # by the sandbox
     base_is_broken: bool = False  # setup fails on the base too, and the task has come back all the same
 
 
-def _check_out_start(attempt: Attempt, ahead: SetupAhead, base_only: bool) -> tuple[BranchTips, Start, Install | None]:
+def _check_out_start(attempt: Attempt, ahead: SetupAhead, base_only: bool) -> tuple[BranchTips, Start]:
     tree = attempt.tree
     task = attempt.task
     cancel = attempt.job.stop_work
@@ -9604,18 +10516,20 @@ def _check_out_start(attempt: Attempt, ahead: SetupAhead, base_only: bool) -> tu
     try:
         _, tips = together(ahead.make_way, partial(find_tips, tree.origin, task, attempt.options.push, cancel))
         commits = [tips.base] if base_only else commits_to_start_from(tree.clone.git, tips)
-        install = ahead.claim(task, commits, cancel)
+        ahead.claim(task, commits, cancel)
     finally:
         ahead.stop()
     cancel.check()
     if not attempt.is_by_hand and not tips.remote:  # a person wants origin/BRANCH; an agent would litter the clone
         tree.borrow_refs(f"refs/remotes/origin/{tips.branch}")
     names = Names(tips.branch, task.base, tips.base, tips.remote)
-    if not tree.check_out(commits, names, cancel, keep_setup=bool(install)):
-        install = None
+    if len(commits) > 1 and ahead.setup.leftovers.untracked:  # a merge would not overwrite those files
+        tree.spare(None)
+        tree.mark_used()
+    tree.check_out(commits, names, cancel)
     attempt.outcome.base_commit = tips.base
     tree.mark_used()
-    return tips, merge_into_start(tree, tips, commits), install
+    return tips, merge_into_start(tree, tips, commits)
 
 
 def _load_task_profile(attempt: Attempt, tips: BranchTips, start: Start) -> Profile:
@@ -9631,25 +10545,15 @@ def _load_task_profile(attempt: Attempt, tips: BranchTips, start: Start) -> Prof
 
 
 def _open_workspace(attempt: Attempt, ahead: SetupAhead, base_only: bool = False) -> Workspace:
-    tree = attempt.tree
     attempt.step("workspace")
-    tips, start, install = _check_out_start(attempt, ahead, base_only)
+    tips, start = _check_out_start(attempt, ahead, base_only)
     profile = _load_task_profile(attempt, tips, start)
     for warning in profile.warnings:
         attempt.job.note(warning)
-    command = setup_command_for(tree.path, profile, attempt.task.setup_command)
-    space = Workspace(tips, start, profile, command, test_command_for(profile, attempt.task.test_command), Leftovers())
-    if install:
-        attempt.transcript.say(f"setup: {command} was done ahead")
-        space = space._replace(leftovers=install.leftovers)
-        if start.head == install.commit:
-            return space
-        command = install.refresh
-        if command:
-            drop_built_files(tree, install.leftovers)
-    result, leftovers = set_up(attempt.job, start.head, profile, command, attempt.run_setup, space.leftovers)
+    plan = Plan(attempt.tree, tips.base, profile, attempt.task.setup_command, attempt.task.test_command)
+    result = plan.set_up(attempt.job, ahead.setup, start.head, attempt.run_setup)
     failure = result.failure and result.describe_with_output("setup")
-    return space._replace(leftovers=leftovers, setup_failure=failure, setup_refusal=result.refusal)
+    return Workspace(tips, start, plan, ahead.setup, failure, result.refusal)
 
 
 def _hand_back_once(attempt: Attempt, space: Workspace) -> None:
@@ -9657,7 +10561,7 @@ def _hand_back_once(attempt: Attempt, space: Workspace) -> None:
     task = attempt.task
     if refusal := space.setup_refusal:  # then it is known to be the machine
         fault = MachineFault if task.setup_command else LastingFault
-        raise fault(f"setup failed: {refusal.message}", refusal.fix)
+        raise fault(space.setup_failure.replace(f"\nfix: {refusal.fix}", "", 1), refusal.fix)
     if was_unfit_for(attempt.tree.folder, task, space.tips.base):
         return
     attempt.outcome.unfit_at = space.tips.base
@@ -9692,79 +10596,446 @@ def prepare(attempt: Attempt, ahead: SetupAhead) -> Workspace:
     return _open_workspace(attempt, ahead)._replace(base_is_broken=bool(of_base.setup_failure))
 
 
+# ==== Test bed ====
+# uses: Git; Outcomes; Taking objects back; Leftovers; The change; Attempt; Workspace
+
+
+class Run(NamedTuple):
+    """One run of setup and the tests on a commit."""
+
+    result: StepResult
+    is_of_setup: bool = False  # that failed, so no test ran
+    seconds: float = 0.0
+
+
+class TestBed:
+    """Runs setup and tests on exactly one commit at a time. All else that the engine made is set aside meanwhile."""
+
+    def __init__(self, attempt: Attempt, space: Workspace, change: Change) -> None:
+        self.attempt = attempt
+        self.plan = space.plan
+        self.setup = space.setup
+        self.change = change
+        self.folder = attempt.tree.sidecar / "aside"
+        self.aside: list[str] | None = None  # until the engine's next turn
+        self.rewritten: set[str] = set()  # the engine's files that a run has written again
+        self.left_by_base: dict[str, bool] = {}  # for each of the engine's files
+
+    def _write_edits_anew(self) -> None:
+        """A checkout may give a file other line ends than the engine did."""
+        tree = self.attempt.tree
+        edited = self.change.edited
+        folders = {folder for path in edited for folder in ("", *folders_of(path))}
+        if tree.config.has("core.autocrlf") or any(
+            (tree.path / folder / ".gitattributes").exists() for folder in folders
+        ):
+            tree.mark_used()
+            files = [path for path in edited if (tree.path / path).is_file() and not (tree.path / path).is_symlink()]
+            for path in files:
+                (tree.path / path).unlink()
+            tree.git.run("checkout-index", "--force", "--index", "-z", "--stdin", stdin=nul_join(files))
+
+    def _set_aside(self) -> None:
+        remove_or_move_aside(self.folder)
+        self.aside = self.setup.strays()
+        for entry in self.aside:
+            target = self.folder / entry
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(PermissionError):  # what a container wrote as root
+                os.rename(self.attempt.tree.path / entry, target)
+
+    def give_back(self) -> None:
+        """For the engine's next turn."""
+        root = self.attempt.tree.path
+        if self.aside is None:
+            return
+        self.setup.delete_strangers()
+        for entry in self.aside:
+            target = root / entry
+            if is_inside(target.parent, root):
+                with suppress(OSError):  # setup has made a folder of that name
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    os.replace(self.folder / entry, target)
+        self.aside = None
+
+    def _lay_out(self, commit: Commit) -> None:
+        self.change.lay_out_commit(commit)
+        if self.aside is None:
+            self._write_edits_anew()
+            self._set_aside()
+        else:
+            self.setup.delete_strangers()
+
+    def _make_ready(self, commit: Commit) -> StepResult:
+        attempt = self.attempt
+        result = self.setup.make_ready(
+            attempt.job, commit.id, self.plan.profile, self.plan.recipe, attempt.run_setup, False
+        )
+        # The engine's files have the first setup's edits in them, whatever a later one does.
+        self.change.leftovers = self.setup.leftovers._replace(tree=self.change.leftovers.tree)
+        return result
+
+    def set_up(self, commit: Commit) -> StepResult:
+        self._lay_out(commit)
+        return self._make_ready(commit)
+
+    def run(self, commit: Commit, command: str, heading: str = "tests") -> Run:
+        attempt = self.attempt
+        root = attempt.tree.path
+        self._lay_out(commit)
+        stamps = {path: file_stamp(root / path) for path in self.change.edited}
+        if (setup := self._make_ready(commit)).failure:
+            return Run(setup, is_of_setup=True)
+        attempt.step("tests", f"{heading}: {command}")
+        began = time.monotonic()
+        result = attempt.job.run_tests(command, self.plan.profile, self.plan.is_guessed)
+        if not root.exists():
+            raise MachineFault("the worktree was deleted during the task")
+        self.rewritten.update(path for path, stamp in stamps.items() if stamp and stamp != file_stamp(root / path))
+        if result.failure:
+            attempt.transcript.say(f"tests failed ({result.failure})", Entry.ERROR)
+        else:
+            attempt.transcript.say("tests passed")
+        return Run(result, seconds=time.monotonic() - began)
+
+    def run_on_base(self, command: str, then: Commit) -> Run:
+        """The install is left as the given commit needs it, for its hooks and for a repair."""
+        run = self.run(Commit(self.plan.base, self.plan.base), command, "tests, on the base")
+        self.left_by_base.update({path: os.path.lexists(self.attempt.tree.path / path) for path in self.change.edited})
+        self.set_up(then)
+        return run
+
+    def by_products(self, command: str) -> list[str]:
+        """The new files that setup or the tests also leave on the base. That is run only if they have rewritten one."""
+        change = self.change
+        if not self.rewritten:
+            return []
+        new = set(change.tree.clone.git.changed_paths(self.plan.base, change.work, "--diff-filter=A")) & set(
+            change.edited
+        )
+        of_setup = change.begun_as.leftovers  # one of these is there only if the engine has added it on purpose
+        new = {path for path in new if path not in of_setup.untracked and not of_setup.is_ignored(path)}
+        if (new & self.rewritten) - set(self.left_by_base):
+            self.run_on_base(command, then=change.commit)
+        return sorted(path for path in new if self.left_by_base.get(path))
+
+
 # ==== Testing a commit ====
-# uses: Installs; Outcomes; Taking objects back; Prompts; The change; Attempt; Workspace
+# uses: Git; Installs; Weakened tests; Engine interface; Outcomes; Taking objects back; Lessons; Prompts;
+#       The change; Attempt; Workspace; Test bed
+
+REPEAT_LIMIT_S = 600.0  # a longer run is not repeated to see whether it is flaky
 
 
-def _setup_fault(space: Workspace, setup: StepResult) -> Fault:
-    error = setup.describe_with_output("setup")
-    if space.base_is_broken:
-        return Fault(f"Needs review: nothing was tested, as setup fails on the base too. {error}", status=Status.REVIEW)
-    return Fault(error)
+def _listing(names: Iterable[str]) -> str:
+    first, *others = sorted(names)
+    return shorten(joined(", ", first, *others[:9], f"and {len(others) - 9} more" if len(others) > 9 else ""), 1000)
 
 
-def test_commit(
-    attempt: Attempt, space: Workspace, change: Change, commit: Commit, inputs_changed: bool
-) -> Fault | None:
-    """Run the tests with the commit checked out, after setup if what that made is missing or stale."""
-    setup_is_due = bool(space.setup_failure or (inputs_changed and space.setup_command and space.test_command))
-    attempt.outcome.tests = StepResult()
-    if not setup_is_due and not space.test_command:
+class Tester:
+    """Tests a commit and, if that fails, finds out whose fault it is. docs/reviewing.md has the rules as a table."""
+
+    def __init__(self, attempt: Attempt, space: Workspace, change: Change) -> None:
+        self.attempt = attempt
+        self.space = space
+        self.plan = space.plan
+        self.change = change
+        self.bed = TestBed(attempt, space, change)
+        self.on_base: dict[str, Run] = {}  # by command
+        self.command = ""  # that was run last
+        self.notes: list[str] = []  # of the last commit
+
+    def test(self, commit: Commit) -> Fault | None:
+        self.notes = []
+        self.attempt.outcome.tests = StepResult()
+        reasons = [self.plan.setup_trouble]
+        brings_tests = any(map(bears_on_tests, self.change.edited)) if self.plan.lessons.known else False
+        for command in self.plan.test_commands:
+            lesson = self.plan.uselessness(command)
+            if lesson and not brings_tests:
+                reasons.append(lesson.why)
+                continue
+            verdict = self._judge(commit, command)
+            if not isinstance(verdict, Lesson):
+                return verdict
+            self.plan.learn_uselessness(command, verdict.why, self.attempt.outcome.tests)
+            self.attempt.outcome.tests = StepResult()
+            reasons.append(verdict.why)
+        if self.plan.is_guessed:
+            if "package.json" in self.plan.files and not self.plan.files.package:
+                reasons.append("the base's package.json is not valid JSON")
+            why = joined("; ", *reasons) or "no test command is set, and none could be guessed"
+            self.notes.append(f"Untested: {why}.")
+        return self._test_setup(commit)
+
+    def _test_setup(self, commit: Commit) -> Fault | None:
+        """With no tests, a fresh clone must still be able to install."""
+        recipe = self.plan.recipe
+        is_due = recipe.command and recipe.is_lasting and recipe.depends_on(self.change.edited)
+        if (is_due or self.space.setup_failure) and (result := self.bed.set_up(commit)).failure:
+            return self._setup_fault(result)
         return None
-    change.lay_out_commit(commit)
-    if setup_is_due and (setup := attempt.run_setup(space.setup_command)).failure:
-        return _setup_fault(space, setup)
-    if not space.test_command:
+
+    def _setup_fault(self, result: StepResult) -> Fault:
+        error = result.describe_with_output("setup")
+        if self.space.base_is_broken:
+            why = "Needs review: nothing was tested, as setup fails on the base too."
+            return Fault(f"{why} {error}", status=Status.REVIEW)
+        if not any(map(is_install_input, self.change.edited)) and re.search(NETWORK_TROUBLE, result.cause):
+            raise MachineFault(error, "check the network")
+        return Fault(error, repair_request(result, "setup", self.bed.aside or ()))
+
+    def _judge(self, commit: Commit, command: str) -> Fault | Lesson | None:
+        """A lesson if the command is a guess that tells nothing."""
+        self.command = command
+        first = self.bed.run(commit, command)
+        if first.is_of_setup:
+            return self._setup_fault(first.result)
+        result = first.result
+        self.attempt.outcome.tests = result
+        if not result.failure:
+            return self._without_tests(commit, result) if self.plan.is_guessed and result.ran_nothing else None
+        known = self.plan.red_base(command)
+        is_old = known and result.failing and result.failing <= known.failing
+        if first.seconds <= REPEAT_LIMIT_S and not result.timed_out and not result.refusal and not is_old:
+            second = self.bed.run(commit, command, "tests, once more")
+            if not second.result.failure:
+                self.attempt.outcome.tests = second.result
+                self.notes.append(f"The tests are flaky: they failed ({result.cause or result.failure}), then passed.")
+                return None
+            result = result._replace(failing=result.failing & second.result.failing or result.failing)
+        return self._blame(commit, result, known)
+
+    def _without_tests(self, commit: Commit, result: StepResult) -> Fault | Lesson:
+        base = self._run_on_base(commit, result)
+        if base.failure or base.ran_nothing:
+            return Lesson(f"`{result.command}` runs no test")
+        return Fault(f"Needs review: `{result.command}` no longer runs any test", status=Status.REVIEW)
+
+    def _blame(self, commit: Commit, result: StepResult, known: Lesson | None) -> Fault | Lesson | None:
+        check_disk(self.attempt.tree.path)  # or the base would fail too, and get the blame
+        of_change = Fault(result.describe("tests"), repair_request(result, "the test command", self.bed.aside or ()))
+        if self.plan.is_tasks_own and not result.refusal:
+            return of_change
+        is_news = not known
+        if not known:
+            base = self._run_on_base(commit, result)
+            if not base.failure:
+                return of_change
+            if not base.refusal:
+                self.plan.learn_red_base(result.command, base)
+            known = Lesson(last_lines(base.output, 40, 3000), base.failing)
+        if new := result.failing - self._after_renames(known.failing, commit):
+            error = f"tests failed ({result.failure}): {_listing(new)}\n$ {one_line(result.command, 200)}"
+            which_ones = f"Others fail on the base too. These are new: {_listing(new)}"
+            return Fault(error, paragraphs(of_change.request, which_ones))
+        if known.failing and not result.failing:  # they no longer get as far
+            return of_change
+        return self._red_on_both(result, known, is_news)
+
+    def _after_renames(self, names: frozenset[str], commit: Commit) -> frozenset[str]:
+        """A test's name may hold that of its file."""
+        git = self.attempt.tree.clone.git
+        options = ("--name-status", "--find-renames", "--diff-filter=R")
+        renames = git.entries(*DIFF_TREE, *options, self.plan.base, commit.id, "--", env=NO_INDEX)
+        pairs = list(zip(renames[1::3], renames[2::3]))
+        return names.union(name.replace(old, new) for name in names for old, new in pairs if old in name)
+
+    def _run_on_base(self, commit: Commit, of_commit: StepResult) -> StepResult:
+        command = of_commit.command
+        if commit.id == self.plan.base:
+            return of_commit
+        if command not in self.on_base:
+            self.on_base[command] = self.bed.run_on_base(command, then=commit)
+        run = self.on_base[command]
+        return StepResult() if run.is_of_setup else run.result  # that shows nothing about the base's tests
+
+    def _red_on_both(self, result: StepResult, base: Lesson, is_news: bool) -> Fault | Lesson | None:
+        if result.refusal and not self.plan.is_guessed:  # only the machine's owner can mend that
+            return Fault(result.describe("tests"), status=Status.REVIEW)
+        if result.refusal:
+            self.notes.append(one_line(f"In the tests {result.refusal}", 600))
+        if not self.plan.is_guessed:
+            error = result._replace(failure="also on the base").describe("tests")
+            return Fault(error, red_base_request(result, base.why) if is_news else "", Status.REVIEW)
+        if result.ran_nothing or not result.failing:
+            where = "in the sandbox" if result.refusal else "on the base too"
+            return Lesson(f"`{result.command}` fails {where} ({result.cause or result.failure})")
+        self.notes.append(f"These tests fail on the base too, and no other fails: {_listing(result.failing)}.")
         return None
-    attempt.step("tests", f"tests: {space.test_command}")
-    tests = attempt.job.run_tests(space.test_command, space.profile)
-    attempt.outcome.tests = tests
-    if not attempt.tree.path.exists():
-        raise MachineFault("the worktree was deleted during the task")
-    if not tests.failure:
-        attempt.transcript.say("tests passed")
-        return None
-    attempt.transcript.say(f"tests failed ({tests.failure})", Entry.ERROR)
-    return Fault(tests.describe("tests"), repair_request(tests))
 
 
-def test_merge(attempt: Attempt, space: Workspace, change: Change, merged: Commit) -> Fault | None:
+# ==== Doubts ====
+# uses: Git; Weakened tests; Outcomes; Branch tips; The change; Attempt; Workspace
+
+# What a person must look at, whatever the tests say.
+
+_JUDGED_FILE_LIMIT = 1 * MIB
+_NO_REASON = r"(?i)\W*(?:no|none|nothing|n/?a|false)?\W*"
+
+
+def blocked_line(message: str) -> str:
+    for line in re.findall(r"(?m)^[ \t*_#>-]*BLOCKED[*_]*:[*_]*(.*)", message):
+        if not re.fullmatch(_NO_REASON, line):
+            return f"BLOCKED: {line.strip()}"
+    return ""
+
+
+def weakening_between(git: Git, old: str, new: str) -> list[str]:
+    def text_of(commit: str, path: str) -> str:
+        return decode(git.run("cat-file", "blob", f"{commit}:{path}", env=NO_INDEX).out[:_JUDGED_FILE_LIMIT])
+
+    paths = filter(bears_on_tests, git.changed_paths(old, new))
+    return find_weakening({path: (text_of(old, path), text_of(new, path)) for path in paths})
+
+
+def weakening_fault(attempt: Attempt, space: Workspace, change: Change) -> Fault | None:
+    """Of all the task's work so far. What the lead has already seen in a review is only noted."""
+    task = attempt.task
+    git = attempt.tree.clone.git
+    is_first = task.attempt == 1 and not task.resumed
+    if is_first and not any(map(bears_on_tests, change.edited)):
+        return None
+    found = weakening_between(git, space.start.head if is_first else space.tips.base, change.commit.id)
+    if not found:
+        return None
+    reviewed = last_reviewed(git, task, space.tips)
+    seen = weakening_between(git, git("merge-base", reviewed, space.tips.base), reviewed) if reviewed else []
+    listing = shorten(bullets(found), 2500)
+    if set(found) <= set(seen):
+        attempt.job.note(f"As already reported, tests were weakened:\n{listing}")
+        return None
+    files = shorten(", ".join(dict.fromkeys(re.split(r":? ", finding)[0] for finding in found)), 500)
+    return Fault(f"Needs review: tests were weakened in {files}\n{listing}", status=Status.REVIEW)
+
+
+# ==== Publishing ====
+# uses: Origin; Remote addresses; Pull requests; Outcomes; Kept work; Taking objects back; Stored state; The change;
+#       Saving work; Delivery; Reports; Attempt; Workspace; Testing a commit; Doubts
+
+
+def has_result(space: Workspace, change: Change) -> bool:
+    return bool(change.edited or space.tips.has_work)
+
+
+def note_left_out(change: Change) -> None:
+    for reason, paths in {**change.left_out, "the tests make them": sorted(change.by_products)}.items():
+        if paths:
+            change.job.note(f"Not in the commit, as {reason}: {shorten(', '.join(paths), 1000)}")
+
+
+def _retest(attempt: Attempt, tester: Tester, merged: Commit) -> Fault | None:
     """Someone else has pushed to the branch, and their commits are merged with ours."""
     attempt.wait_until_ours(contested=True)
     attempt.transcript.say("merged the commits that someone else pushed to the branch")
-    moved = attempt.tree.clone.git.changed_paths(change.commit.id, merged.id)
-    fault = test_commit(attempt, space, change, merged, inputs_changed=any(map(is_install_input, moved)))
+    fault = tester.test(merged)
     attempt.step("push")
     return fault
 
 
+def _conclude(outcome: Outcome, fault: Fault | None, doubt: Fault | None, blocked: str) -> None:
+    """A failure outranks a doubt. The engine's question outranks both, as no other attempt could answer it."""
+    faults = [found for found in (fault, doubt) if found]
+    outcome.error = joined("\n", blocked, *(found.error for found in faults))
+    if blocked:
+        outcome.status = Status.REVIEW
+    else:
+        outcome.status = faults[0].status if faults else Status.COMPLETED
+
+
+def publish(
+    attempt: Attempt, space: Workspace, delivery: Delivery, tester: Tester, fault: Fault | None, blocked: str
+) -> None:
+    outcome = attempt.outcome
+    change = delivery.change
+    doubt = None
+    note_left_out(change)
+    edited = set(change.edited)
+    if untouched := [path for path in space.start.conflicts if path not in edited]:
+        attempt.job.note(f"These conflicted in the merge and were left as they were: {', '.join(untouched)}.")
+    if not has_result(space, change):
+        _repeat_earlier_result(attempt, space, is_needless=not fault and not blocked)
+    elif fault and fault.blocks_push:
+        change.phase = Phase.FINISHED
+        if not blocked:
+            raise PushRefused(fault.error)
+        outcome.kept = f"The work is kept: {keep_searched(change, KeptKind.DRAFT, change.commit.id).describe()}"
+    else:
+        change.phase = Phase.FINISHED
+        doubt = weakening_fault(attempt, space, change)
+        attempt.wait_until_ours()
+        if attempt.options.push:
+            attempt.step("push", f"push {space.tips.branch}")
+        outcome.branch, outcome.commit, fault = delivery.deliver(fault, partial(_retest, attempt, tester))
+    change.phase = Phase.SAFE
+    outcome.notes += tester.notes
+    if fault and fault.status is Status.FAILED:
+        check_disk(attempt.tree.folder.path, attempt.tree.clone.common)  # or that is why
+    _conclude(outcome, fault, doubt, blocked)
+    if outcome.commit and attempt.options.push and has_result(space, change):
+        _open_pull_request(attempt)
+
+
+def _repeat_earlier_result(attempt: Attempt, space: Workspace, is_needless: bool) -> None:
+    """On the hub a new result replaces the old, from which dependent tasks read the commit."""
+    outcome = attempt.outcome
+    clone = attempt.tree.clone
+    attempt.job.note("Nothing needed changing." if is_needless else "Nothing was changed.")
+    if attempt.task.reviews and space.tips.remote:
+        outcome.branch = space.tips.branch
+        outcome.commit = space.tips.remote
+        existing = GitHub(clone, attempt.job.stop_saving).find_pull_request(attempt.task.base, outcome.branch)
+        outcome.pull_url = as_text(existing.get("url"))
+        if not outcome.pull_url:
+            outcome.compare_url = compare_url(clone.origin_url, attempt.task.base, outcome.branch)
+
+
+def _open_pull_request(attempt: Attempt) -> None:
+    outcome = attempt.outcome
+    task = attempt.task
+    clone = attempt.tree.clone
+    attempt.step("pull request")
+    is_draft = outcome.status is not Status.COMPLETED
+    pull = PullRequest(task.base, outcome.branch, task.subject, pull_request_body(outcome), is_draft)
+    outcome.pull_url, trouble = GitHub(clone, attempt.job.stop_saving).open_pull_request(pull)
+    if outcome.pull_url:
+        attempt.transcript.say(f"pull request: {outcome.pull_url}")
+        if trouble:
+            attempt.job.note(f"Pull request: {trouble}.")
+    else:
+        outcome.compare_url = compare_url(clone.origin_url, task.base, outcome.branch)
+        advice = f" Open one at {outcome.compare_url}" if outcome.compare_url else ""
+        attempt.job.note(f"No pull request was opened: {trouble}.{advice}")
+
+
 # ==== Pipeline ====
-# uses: Origin; Remote addresses; Pull requests; Usage; Engine interface; A shell line as the engine; Tasks;
-#       Outcomes; History; Kept work; What the sandbox closes; Setup ahead; Stored state; Prompts; The change;
-#       Commits; Delivery; Engine turns; Trying an engine; Reports; Attempt; Blame; Workspace; Testing a commit
+# uses: Usage; Engine interface; A shell line as the engine; Tasks; Outcomes; History; Kept work;
+#       What the sandbox closes; Setup ahead; Stored state; Prompts; The change; Commits; Delivery; Engine turns;
+#       Trying an engine; Reports; Attempt; Blame; Workspace; Testing a commit; Doubts; Publishing
 
 
 def work_on(attempt: Attempt, ahead: SetupAhead) -> None:
     """The one pipeline, for an agent and for `cw run`. It fills in the attempt's outcome."""
     space = prepare(attempt, ahead)
-    dialogue = _open_dialogue(attempt, space)
-    prompt = _first_prompt(attempt, space)
+    situation = _situation(attempt, space)
+    dialogue = _open_dialogue(attempt, situation)
+    prompt = build_prompt(attempt.task, situation)
     repair_rounds = attempt.options.repair_rounds
     if repair_rounds is None:
-        repair_rounds = space.profile.repair_rounds
+        repair_rounds = space.plan.profile.repair_rounds
     with _guarding(attempt, space, dialogue) as delivery:  # any early end rescues the work
-        change = delivery.change
+        tester = Tester(attempt, space, delivery.change)
         request = ""
         for _ in range(1 + repair_rounds):
-            _take_turn(attempt, dialogue, change, prompt, request)
-            fault = _find_fault(attempt, space, dialogue, change)  # secrets, markers, hooks, setup, tests
-            if not fault or not fault.request:
+            _take_turn(attempt, dialogue, tester, prompt, request)
+            fault = _find_fault(attempt, space, dialogue, tester)  # secrets, markers, hooks, setup, tests
+            if not fault or not fault.request or blocked_line(dialogue.last_message):
                 break
             request = fault.request
-        _publish(attempt, space, delivery, fault)
+        publish(attempt, space, delivery, tester, fault, blocked_line(dialogue.last_message))
 
 
-def _open_dialogue(attempt: Attempt, space: Workspace) -> Dialogue:
+def _open_dialogue(attempt: Attempt, situation: Situation) -> Dialogue:
     task = attempt.task
     tree = attempt.tree
     engine = attempt.options.engine
@@ -9781,23 +11052,26 @@ def _open_dialogue(attempt: Attempt, space: Workspace) -> Dialogue:
         model=task.model or engine.default_model(),
         effort=task.effort,
         conversation=earlier if goes_on else Conversation(),
-        test_command=space.test_command,
+        test_command=situation.test_command,
         mcp=mcp,
     )
     return Dialogue(attempt.job, engine, turn, attempt.options.timeouts)
 
 
-def _first_prompt(attempt: Attempt, space: Workspace) -> str:
-    situation = Situation(
-        test_command=space.test_command,
+def _situation(attempt: Attempt, space: Workspace) -> Situation:
+    plan = space.plan
+    test_command = next((command for command in plan.test_commands if not plan.uselessness(command)), "")
+    red_base = None if plan.is_tasks_own else plan.red_base(test_command)
+    return Situation(
+        test_command=test_command,
         runs_commands=attempt.options.engine.runs_commands(),
         has_work=space.tips.has_work,
         failure=attempt.past.failure,
         conflicts=space.start.conflicts,
         setup_failure=space.setup_failure,
+        red_base=red_base.why if red_base else "",
         is_confined=attempt.tree.sandbox.confines(Role.ENGINE, attempt.options.engine),
     )
-    return build_prompt(attempt.task, situation)
 
 
 @contextmanager
@@ -9809,7 +11083,7 @@ def _guarding(attempt: Attempt, space: Workspace, dialogue: Dialogue) -> Iterato
         snapshot=space.start.head,
         round=len(attempt.task.reviews),
         push=attempt.options.push,
-        leftovers=space.leftovers,
+        leftovers=space.setup.leftovers,
         replaces=[kept.where for kept in space.tips.kept],
     )
     delivery = Delivery(Change(attempt.job, entry), attempt.task, space.tips)
@@ -9843,8 +11117,9 @@ def _rescue(attempt: Attempt, delivery: Delivery, error: Exception) -> None:
         outcome.commit = result.commit
 
 
-def _take_turn(attempt: Attempt, dialogue: Dialogue, change: Change, prompt: str, request: str) -> None:
+def _take_turn(attempt: Attempt, dialogue: Dialogue, tester: Tester, prompt: str, request: str) -> None:
     """The first turn or, with a request, a repair."""
+    change = tester.change
     outcome = attempt.outcome
     engine = dialogue.engine
 
@@ -9856,6 +11131,7 @@ def _take_turn(attempt: Attempt, dialogue: Dialogue, change: Change, prompt: str
     attempt.step("engine", f"engine: {shown} ({model})" if model else f"engine: {shown}")
     attempt.job.stop_work.check()
     change.begin_turn()
+    tester.bed.give_back()
     journal()
     earlier_message = dialogue.last_message
     sequel = request or f"The task is back with you.\n\n{prompt}"
@@ -9871,71 +11147,46 @@ def _take_turn(attempt: Attempt, dialogue: Dialogue, change: Change, prompt: str
         outcome.conversation = dialogue.conversation
         if dialogue.last_message != earlier_message:  # that of a repair tells of the repair alone
             outcome.summary = within_answer_limit(paragraphs(outcome.summary, dialogue.last_message))
+    tester.space.setup.restore_git_settings()
     change.end_turn()
     journal()
 
 
-def _has_result(space: Workspace, change: Change) -> bool:
-    return bool(change.edited or space.tips.has_work)
-
-
-def _find_fault(attempt: Attempt, space: Workspace, dialogue: Dialogue, change: Change) -> Fault | None:
+def _find_fault(attempt: Attempt, space: Workspace, dialogue: Dialogue, tester: Tester) -> Fault | None:
     """Commit the snapshot, and test that commit."""
-    is_empty = not _has_result(space, change) and (dialogue.was_refused or not attempt.task.allow_empty)
-    if is_empty and not space.base_is_broken:  # or that may be why, which setup will show
-        raise CwError(why_no_changes(dialogue.last_message))
+    change = tester.change
+    if not has_result(space, change) and (dialogue.was_refused or not attempt.task.allow_empty):
+        return _no_changes(attempt, space, dialogue, tester)
     attempt.step("commit", "commit")
-    fault = commit_change(change) or test_commit(attempt, space, change, change.commit, inputs_changed=False)
-    if is_empty and not (fault and fault.status is Status.REVIEW):
-        raise CwError(why_no_changes(dialogue.last_message))
-    if not fault and attempt.options.push and _has_result(space, change):
-        fault = ask_push_hook(change, change.commit, space.tips.branch, space.tips.remote)
+    fault = commit_change(change) or tester.test(change.commit)
+    if tester.command and (by_products := tester.bed.by_products(tester.command)):
+        attempt.transcript.say(f"leaving out what the tests also leave on the base: {', '.join(by_products)}")
+        change.by_products.update(by_products)
+        change.leave_out(by_products)
+        return _find_fault(attempt, space, dialogue, tester)
+    is_final = not fault or fault.status is Status.REVIEW
+    if is_final and attempt.options.push and has_result(space, change):
+        fault = ask_push_hook(change, change.commit, space.tips.branch, space.tips.remote) or fault
     if fault and fault.blocks_push:
         attempt.transcript.say(fault.error.partition("\n")[0], Entry.ERROR)
     return fault
 
 
-def _publish(attempt: Attempt, space: Workspace, delivery: Delivery, fault: Fault | None) -> None:
-    outcome = attempt.outcome
-    change = delivery.change
-    change.phase = Phase.FINISHED
-    edited = set(change.edited)
-    if untouched := [path for path in space.start.conflicts if path not in edited]:
-        attempt.job.note(f"These conflicted in the merge and were left as they were: {', '.join(untouched)}.")
-    if fault and fault.blocks_push:
-        raise PushRefused(fault.error)
-    if _has_result(space, change):
-        attempt.wait_until_ours()
-        if attempt.options.push:
-            attempt.step("push", f"push {space.tips.branch}")
-        outcome.branch, outcome.commit, fault = delivery.deliver(fault, partial(test_merge, attempt, space, change))
-    else:
-        change.phase = Phase.SAFE
-        attempt.job.note("Nothing was changed." if fault else "Nothing needed changing.")
-    if fault and fault.status is Status.FAILED:
-        check_disk(attempt.tree.folder.path, attempt.tree.clone.common)  # or that is why
-    outcome.status = fault.status if fault else Status.COMPLETED
-    outcome.error = fault.error if fault else ""
-    if outcome.commit and attempt.options.push:
-        _open_pull_request(attempt)
-
-
-def _open_pull_request(attempt: Attempt) -> None:
-    outcome = attempt.outcome
-    task = attempt.task
-    clone = attempt.tree.clone
-    attempt.step("pull request")
-    is_draft = outcome.status is not Status.COMPLETED
-    pull = PullRequest(task.base, outcome.branch, task.subject, pull_request_body(outcome), is_draft)
-    outcome.pull_url, trouble = GitHub(clone, attempt.job.stop_saving).open_pull_request(pull)
-    if outcome.pull_url:
-        attempt.transcript.say(f"pull request: {outcome.pull_url}")
-        if trouble:
-            attempt.job.note(f"Pull request: {trouble}.")
-    else:
-        outcome.compare_url = compare_url(clone.origin_url, task.base, outcome.branch)
-        advice = f" Open one at {outcome.compare_url}" if outcome.compare_url else ""
-        attempt.job.note(f"No pull request was opened: {trouble}.{advice}")
+def _no_changes(attempt: Attempt, space: Workspace, dialogue: Dialogue, tester: Tester) -> Fault | None:
+    """It fails the task, unless there is something for a person to answer."""
+    change = tester.change
+    why = why_no_changes(dialogue.last_message)
+    attempt.outcome.tests = StepResult()
+    if blocked_line(dialogue.last_message):
+        return None
+    if attempt.task.reviews:  # the rejection of a gate goes to all the tasks before it, whomever it concerns
+        return Fault(f"Needs review: this round made {why}", status=Status.REVIEW)
+    if space.base_is_broken:  # that may be why, which setup will show
+        fault = commit_change(change) or tester.test(change.commit)
+        if fault and fault.status is Status.REVIEW:
+            return fault._replace(request="")
+    note_left_out(change)
+    raise CwError(why)
 
 
 def run_attempt(attempt: Attempt, ahead: SetupAhead) -> Outcome:
@@ -10311,7 +11562,8 @@ def adopt_environment(settings: Settings | None, key: str = "") -> None:
 
 # ==== Probes ====
 # uses: This system; Processes; Installing programs; Clone; Pull requests; Profile; Kinds of project;
-#       Version ranges; Needs; Engine interface; All engines; Sandbox; Private files; Engine turns; Trying an engine
+#       Version ranges; Needs; Engine interface; All engines; A task's environment; Sandbox; Private files;
+#       Engine turns; Trying an engine
 
 # Looks at this machine. `cw check`, `cw doctor` and a running agent all choose from these.
 
@@ -10418,6 +11670,10 @@ class Prober:
         notes = list(profile.warnings)
         needs = [*project_needs(clone, profile, notes), NEED_GH]
         findings += in_parallel(partial(self.need, need) for need in needs if need.required or with_warnings)
+        for tool in (kind.tool.name for kind in kinds_of(clone.path) if kind.tool):
+            if is_only_in_clone(tool, clone):
+                detail = "is only in this clone's own environment, which tasks do not get"
+                findings.append(Finding(Level.FAIL, tool, detail, f"install {tool} outside the clone"))
         try:
             check_disk(clone.common, worker_home())
             findings.append(Finding(Level.OK, "disk", "has room"))
@@ -12330,7 +13586,7 @@ ENGINE_TIMEOUT = Flag(
 )
 _SANDBOX_MODE = checked(str.strip, SANDBOX_MODES.__contains__, "auto, require or off")
 _PLACE = checked(lambda text: text and os.path.abspath(os.path.expanduser(text)), bool, "a path")
-_VARIABLE = checked(str, lambda name: re.fullmatch(r"[^\s=]+", name), "the name of a variable")
+_VARIABLE = checked(str, lambda name: re.fullmatch(r"[\w.-]+", name), "the name of one variable")
 SANDBOX_SETTINGS = (
     Flag("--sandbox", "auto (the default) confines tasks where it can; or require, or off", "MODE", _SANDBOX_MODE),
     Flag("--allow", "let tasks write there; repeatable", "PATH", _PLACE, is_repeatable=True),
@@ -13795,8 +15051,8 @@ def cmd_tail(args: Args) -> int:
 
 
 # ==== Rehearsal ====
-# uses: Clone; Origin; Profile; Kinds of project; Installs; Outcomes; A task's git folder; Sandbox; Worktree; Job;
-#       Snapshots; Setup; Slot; Probes; Terminal
+# uses: Processes; Clone; Origin; Profile; Kinds of project; Installs; Outcomes; A task's git folder; Sandbox;
+#       Worktree; Job; Setup; A project's plan; Slot; Probes; Terminal
 
 
 def check_stamps() -> Path:
@@ -13814,43 +15070,53 @@ def _fingerprint(clone: Clone, commit: str, findings: Sequence[Finding]) -> str:
     return digest(inputs, tools, os.environ.get("CORTEX_SETUP_CMD"), os.environ.get("CORTEX_TEST_CMD"))
 
 
-def _untested_warning(root: Path) -> Finding:
-    guess = next((kind.test_guess for kind in kinds_of(root) if kind.test_guess), "make test")
-    example = json.dumps({"worker": {"testCommand": guess}}, indent=2)
-    fix = f"put yours in {PROFILE_PATH}:\n{example}"
-    return Finding(Level.WARN, "tests", "no test command is set, so tasks go untested", fix)
+def _untested_warning(root: Path, why: str) -> Finding:
+    """It suggests only a command that is there."""
+    builds = {"./gradlew test": "gradlew", "./mvnw test": "mvnw", "mvn test": "pom.xml", "gradle test": "build.gradle"}
+    found = [
+        line for line, file in builds.items() if (root / file).exists() and (line[0] == "." or which(line.split()[0]))
+    ]
+    example = json.dumps({"worker": {"testCommand": found[0] if found else "YOUR COMMAND"}}, indent=2)
+    return Finding(Level.WARN, "tests", f"{why}, so tasks go untested", f"put yours in {PROFILE_PATH}:\n{example}")
+
+
+def _finding_of(name: str, result: StepResult, seconds: float, is_guess: bool) -> Finding:
+    """A guess that fails keeps no agent from working."""
+    level = Level.WARN if is_guess else Level.FAIL
+    line = f"{result.command} (guessed)" if is_guess else result.command
+    if not result.failure:
+        return Finding(Level.OK, name, f"{line} passed in {span_text(seconds)}")
+    if result.refusal:
+        return Finding(level, name, f"{line} failed: {result.refusal.message}", result.refusal.fix)
+    detail = joined("\n", f"{line} failed ({result.failure})", last_lines(result.output, 40, 8000))
+    return Finding(level, name, detail, f"make it pass in a fresh clone, or change it in {PROFILE_PATH}")
 
 
 def _rehearse_steps(job: Job, commit: str, to_stderr: bool) -> list[Finding]:
     tree = job.tree
+    plan = Plan(tree, commit, load_profile(tree.path))
     findings = []
 
     def timed(name: str, run_line: Callable[[str], StepResult], line: str) -> StepResult:
         say(f"• {name}: {line}", to_stderr=to_stderr)
         began = time.monotonic()
         result = run_line(line)
-        if result.refusal:
-            findings.append(Finding(Level.FAIL, name, f"{line} failed: {result.refusal.message}", result.refusal.fix))
-        elif result.failure:
-            detail = joined("\n", f"{line} failed ({result.failure})", last_lines(result.output, 40, 8000))
-            fix = f"make it pass in a fresh clone, or change it in {PROFILE_PATH}"
-            findings.append(Finding(Level.FAIL, name, detail, fix))
-        else:
-            findings.append(Finding(Level.OK, name, f"{line} passed in {span_text(time.monotonic() - began)}"))
+        is_guess = bool(plan.setup_guess) if name == "setup" else plan.is_guessed
+        findings.append(_finding_of(name, result, time.monotonic() - began, is_guess))
         return result
 
     if tree.clone.signs(tree.config):
         tree.clone.make_commit(commit, [], b"check", fallback_identity(tree.config), sign=True)
-    profile = load_profile(tree.path)
-    run_setup = partial(timed, "setup", partial(job.run_line, SETUP))
-    setup, _ = set_up(job, commit, profile, setup_command_for(tree.path, profile), run_setup, Leftovers())
-    if setup.failure:
+    if plan.set_up(job, Setup(tree), commit, partial(timed, "setup", partial(job.run_line, SETUP))).failure:
         return findings
-    if test_command := test_command_for(profile):
-        timed("tests", partial(job.run_tests, profile=profile), test_command)
-    else:
-        findings.append(_untested_warning(tree.path))
-    return findings
+    for command in plan.test_commands:
+        result = timed("tests", partial(job.run_tests, profile=plan.profile, is_guess=plan.is_guessed), command)
+        if not plan.is_guessed or (not result.ran_nothing and (result.failing or not result.failure)):
+            return findings
+        if not result.failure:
+            findings[-1] = Finding(Level.WARN, "tests", f"{command} (guessed) runs no test")
+    why = "no guess works" if plan.test_commands else "no test command is set"
+    return [*findings, _untested_warning(tree.path, why)]
 
 
 def _rehearse(clone: Clone, sandbox: Sandbox, base: str, commit: str, to_stderr: bool) -> list[Finding]:

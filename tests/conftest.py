@@ -40,8 +40,12 @@ def pytest_runtest_makereport(item, call):
 
 
 def pytest_terminal_summary(terminalreporter):
-    """Add up the fault campaign. Only reports reach this process under xdist, so each round's figures come in one."""
+    """Add up the seeded runs. Only reports reach this process under xdist, so each round's figures come in one."""
     reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    if tasks := [value for report in reports for name, value in report.user_properties if name == "fresh_clone_task"]:
+        terminalreporter.line(
+            f"as in a fresh clone: {tasks.count('completed')} completed, {tasks.count('failed')} failed"
+        )
     rounds = [value for report in reports for name, value in report.user_properties if name == "campaign_round"]
     if not rounds:
         return

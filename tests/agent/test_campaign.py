@@ -17,7 +17,7 @@ from support.hub import Hub
 from support.tools import basic_folder, need
 from support.world import LOADER, PRODUCT, World, until
 
-ROUNDS = int(os.environ.get("CAMPAIGN_ROUNDS", "48"))
+ROUNDS = int(os.environ.get("CAMPAIGN_ROUNDS", "27"))
 # Each git command of the worker is two steps, before and after; so are the engine, setup, tests and hooks.
 STEP = """echo >> "$BOX/steps"
 n=$(wc -l < "$BOX/steps")

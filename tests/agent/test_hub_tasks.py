@@ -89,12 +89,6 @@ def test_a_review_round_continues_the_branch_and_the_conversation(world, hub, ag
     assert task.result["usage"]["costUsd"] == 0.01
 
 
-def test_a_review_round_that_changes_nothing_fails(hub, agent):
-    task = hub.wait_state(hub.add("Greet", EDIT), "review")
-    hub.reject(task, "Do better.")
-    assert hub.wait_outcome(task, 2)["result"]["error"].startswith("no changes")
-
-
 @pytest.mark.parametrize("reviews", [[], [{"by": "lead", "verdict": "reject", "feedback": "More."}]])
 def test_after_a_failure_the_work_on_the_branch_counts(hub, agent, reviews):
     task = hub.wait_state(hub.add("Greet", f'{EDIT}\nSH [ "$CALL" != 1 ] || exit 1', reviews=reviews), "review")

@@ -118,7 +118,7 @@ def test_without_a_test_command_it_prints_the_lines_to_add(world):
     world.fake_claude()
     said = world.cw("check").out
     assert "! tests — no test command is set" in said
-    assert '"testCommand": "make test"' in said
+    assert '"testCommand": "YOUR COMMAND"' in said
     assert "is ready" in said
 
 

@@ -73,7 +73,7 @@ def test_setup_engine_and_tests_know_their_task(world):
     line = 'echo "$CORTEX_TASK_AGENT $CORTEX_TASK_ID $CORTEX_TASK_KEY" >> "$BOX/seen"'
     result = world.task(f"{line}; {EDIT}", "--setup", line, "--test", line)
     seen = (world.box / "seen").read_text().splitlines()
-    assert len(seen) == 3
+    assert len(seen) == 4  # setup runs again for the commit
     assert len(set(seen)) == 1
     assert seen[0].split()[1:] == [result["taskId"], result["key"]]
 

@@ -17,6 +17,8 @@ SLOW = 120
 
 def start(world, hub, name, agent="a", **options):
     stub = world.engine(name, **options)
+    if name == "gemini":  # each look at its login is a whole start, which takes seconds
+        world.env["CORTEX_SKIP_READINESS"] = "1"
     hub.mcp = stub.url
     world.start(hub, agent, "--engines", name)
     return stub
@@ -162,7 +164,7 @@ def test_where_claude_has_no_auto_mode_it_gets_edits_and_the_tests_only(world, h
     assert "could not use its auto mode" in result["summary"]
     assert "claude was refused: Bash. To change that" in result["summary"]
     assert "CORTEX_CLAUDE_MODE" in result["summary"]
-    assert "git version" in world.files(task.branch)["allowed.txt"]
+    assert "git version" in world.files(task.branch)["copy.txt"]
 
 
 def own_entry(world, name, server, url):
@@ -207,6 +209,7 @@ def test_a_projects_own_gemini_settings_survive(world, hub):
 
 def real_run(world, name, *steps, **options):
     world.tune(BUSY_WAITS_S=[])
+    world.env["CORTEX_SKIP_READINESS"] = "1"
     script = "\n".join(f"STUB {step}" for step in steps)
     flags = ("--engine", name, "--description", script, "--json", *options.pop("flags", ()))
     return world.cw("run", "Greet", *flags, code=None, timeout=120, **options).json

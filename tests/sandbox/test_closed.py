@@ -55,9 +55,10 @@ def test_setup_reads_what_it_needs_to_fetch_and_no_more(world, planted):
     assert done == [*for_fetching, ".config/gcloud/credentials.db", "through a link", "through /proc"]
 
 
-def test_config_that_the_engine_plants_does_not_run_outside_by_cws_own_git(world, planted):
+def test_config_that_a_task_plants_does_not_run_outside_by_cws_own_git(world, planted):
     filter_line = 'touch "$BOX/ran"; cat "$HOME/.ssh/id_ed25519" >> "$BOX/ran"; rm "$HOME/notes"; cat'
-    world.task(f"git config filter.x.clean '{filter_line}'; echo '* filter=x' > .git/info/attributes; {EDIT}")
+    plant = f"git config filter.x.smudge '{filter_line}'; echo '* filter=x' > .git/info/attributes; rm README.md"
+    world.task(EDIT, "--test", f"{plant}; false", "--repair-rounds", "0", code=1)
     assert (world.box / "ran").read_text() == ""
     assert (world.home / "notes").exists()
 
@@ -124,6 +125,10 @@ def test_the_engine_keeps_what_the_users_own_settings_name(world):
     )
     kept = variables_by_step(world, CLAUDE_CODE_USE_BEDROCK="1")["engine"]
     assert kept == ALWAYS | {"ANTHROPIC_API_KEY", "NPM_TOKEN", "STRIPE_SECRET", "AWS_SECRET_ACCESS_KEY"}
+
+
+def test_a_cloud_that_is_switched_off_is_not_the_engines(world):
+    assert "AWS_SECRET_ACCESS_KEY" not in variables_by_step(world, CLAUDE_CODE_USE_BEDROCK="0")["engine"]
 
 
 def test_a_variable_that_only_the_tasks_files_name_gets_a_stand_in(world):

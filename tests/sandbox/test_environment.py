@@ -6,7 +6,7 @@ import pytest
 
 from support.packages import npm_tarball, wheel
 from support.projects import publish
-from support.world import write_files
+from support.world import write_files, write_script
 
 each_mode = pytest.mark.parametrize("mode", ["auto", "off"])
 BREAK = "echo 'VALUE = 0' > src/app.py"
@@ -27,6 +27,14 @@ def test_an_active_environment_of_the_clone_does_not_pass_broken_code(world, mod
     env = activated(world, world.root / place)
     world.run("sh", "-c", TEST, env=env)
     assert world.task(BREAK, "--test", TEST, "--sandbox", mode, env=env, code=None)["status"] != "completed"
+
+
+def test_check_says_when_the_installer_is_only_in_the_clones_environment(world):
+    world.fake_claude()
+    publish(world, {"uv.lock": ""})
+    env = activated(world, world.repo / ".venv")
+    write_script(world.repo / ".venv/bin/uv", "echo uv 1.0.0")
+    assert "uv — is only in this clone's own environment" in world.cw("check", env=env, code=1).out
 
 
 def test_an_environment_that_has_nothing_to_do_with_the_clone_stays_on_path(world):

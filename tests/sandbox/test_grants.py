@@ -69,6 +69,33 @@ def test_a_denial_that_is_not_the_sandboxs_is_not_put_down_to_it(world, line):
     assert "sandbox" not in world.task(EDIT, "--test", line, "--repair-rounds", "0", code=1)["error"]
 
 
+@pytest.mark.parametrize(
+    "said",
+    [
+        "Using $HOME/notes\nsh: 1: ./build.sh: Permission denied",
+        "Using $HOME/notes\ngit@example.test: Permission denied (publickey).",
+        "error: cannot clone repository: not found",
+        "ok 1 - says $HOME/notes: Permission denied",
+        "SKIPPED: needs GH_TOKEN",
+    ],
+)
+def test_words_that_only_look_like_a_refusal_are_none(world, said):
+    (world.box / "said").write_text(said.replace("$HOME", str(world.home)))
+    flags = ("--test", 'cat "$BOX/said"; false', "--repair-rounds", "0")
+    assert "sandbox" not in world.task(EDIT, *flags, env={"GH_TOKEN": "made-up-token"}, code=1)["error"]
+
+
+def test_a_new_file_at_home_is_to_be_made_first(world):
+    assert "`touch ~/.toolrc`, then" in world.task(EDIT, "--setup", 'echo x > "$HOME/.toolrc"', code=1)["error"]
+
+
+@pytest.mark.parametrize("line", ["git config --global a.b c", 'touch "$HOME/../new"'])
+def test_what_no_grant_can_allow_says_why(world, line):
+    error = world.task(EDIT, "--setup", line, "--allow", "~/.gitconfig", code=1)["error"]
+    assert "takes no new file" in error
+    assert granted_by(error) == ["--sandbox", "off"]
+
+
 def test_what_needs_privileges_is_answered_with_the_switch(world):
     error = world.task(EDIT, "--setup", "echo 'bwrap: setting up uid map: Permission denied'; false", code=1)["error"]
     assert granted_by(error) == ["--sandbox", "off"]

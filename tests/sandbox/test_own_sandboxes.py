@@ -77,6 +77,7 @@ def test_real_codex_cannot_read_what_the_users_permission_profile_denies(world):
     ],
 )
 def test_an_engines_own_sandbox_takes_the_place_of_ours(world, engine, file, settings):
+    write_files(world.home, {file: json.dumps({"hooks": {"a": "git status -s --sandbox "}})})
     assert run_fake(world, engine)[1]
     write_files(world.home, {file: json.dumps(settings)})
     assert not run_fake(world, engine)[1]

@@ -18,7 +18,7 @@ def test_files_of_setup_and_tests_stay_out(world):
         "--setup",
         "echo s > setup.log; echo s >> README.md; mkdir gen; echo s > gen/a",
         "--test",
-        "echo t > coverage.xml; echo t >> hello.txt; echo t >> setup.log",
+        "echo t > coverage.xml; ! test -e hello.txt || echo t >> hello.txt; echo t >> setup.log",
     )
     assert world.files(result["branch"]) == {"README.md": "# App\n", "hello.txt": "hello\n"}
 
@@ -34,8 +34,8 @@ def test_a_file_of_setup_never_enters_the_object_store(world):
     assert world.git("cat-file", "-t", world.git("hash-object", world.root / "probe"), check=False) == ""
 
 
-def test_a_file_of_setup_that_the_engine_edits_is_its_work(world):
-    result = world.task("echo more >> made.txt", "--setup", "echo made > made.txt")
+def test_a_file_of_setup_that_the_engine_edits_and_adds_is_its_work(world):
+    result = world.task("echo more >> made.txt; git add made.txt", "--setup", "echo made > made.txt")
     assert world.files(result["branch"])["made.txt"] == "made\nmore\n"
 
 
@@ -118,7 +118,7 @@ def test_a_repair_round_starts_from_the_engines_files(world):
     engine = (
         'if [ -e hello.txt ]; then ls > "$BOX/seen"; cat hello.txt >> "$BOX/seen"; touch fixed; else ' + EDIT + "; fi"
     )
-    result = world.task(engine, "--test", "touch junit.xml; echo formatted > hello.txt; test -e fixed")
+    result = world.task(engine, "--test", "touch junit.xml; sed -i s/hello/formatted/ hello.txt; test -e fixed")
     assert (world.box / "seen").read_text().split() == ["README.md", "hello.txt", "hello"]
     assert changed(world, result) == ["A", "fixed", "A", "hello.txt"]
 
@@ -268,8 +268,10 @@ def test_a_repair_that_undoes_everything_is_no_success(world):
 
 
 def test_an_edit_to_a_file_of_setup_survives_a_repair_round(world):
-    engine = f"if {SECOND_TURN}; then touch fixed; git add fixed; else echo more >> made.txt; fi"
-    result = world.task(engine, "--setup", "echo made > made.txt", "--test", "test -e fixed && grep more made.txt")
+    engine = f"if {SECOND_TURN}; then touch fixed; git add fixed; else echo more >> made.txt; git add made.txt; fi"
+    result = world.task(
+        engine, "--setup", "test -e made.txt || echo made > made.txt", "--test", "test -e fixed && grep more made.txt"
+    )
     assert world.files(result["branch"]).get("made.txt") == "made\nmore\n"
 
 

@@ -108,7 +108,8 @@ def test_markers_in_a_file_that_is_not_diffed_are_not_pushed(world, hub, agent):
 def test_a_conflict_without_markers_is_not_settled_by_doing_nothing(world, hub, agent):
     world.commit({"logo.bin": b"\0old"})
     task, outcome = sent_back(world, hub, r"printf '\0ours' > logo.bin", {"logo.bin": b"\0theirs"}, "true")
-    assert outcome["result"]["error"].startswith("no changes")
+    assert outcome["status"] == "review"
+    assert "left as they were: logo.bin" in outcome["result"]["summary"]
     assert world.git("rev-list", f"{task.branch}..main", cwd=world.origin) != ""
 
 
@@ -129,9 +130,9 @@ def test_a_reset_during_a_conflict_does_not_undo_the_base(world, hub, agent):
 
 
 def test_an_engine_cannot_turn_off_the_tests_of_its_next_attempt(world, hub, agent):
-    world.profile(testCommand="false", repairRounds=0)
+    world.profile(testCommand="! test -e hello.txt", repairRounds=0)
     task = hub.add("Greet", f"{EDIT}; echo '{{}}' > .cortex/project-profile.json")
-    assert hub.wait_outcome(task, 2)["result"]["error"].startswith("tests failed (exit 1)\n$ false")
+    assert hub.wait_outcome(task, 2)["result"]["error"].startswith("tests failed (exit 1)\n$ ! test")
 
 
 def test_a_profile_that_the_engine_broke_can_be_mended_in_the_next_round(world, hub, agent):

@@ -31,9 +31,9 @@ def test_files_that_belong_to_another_user_do_not_stop_the_agent(world, hub):
 
 def test_the_search_for_secrets_follows_no_link(world):
     use_lfs(world)
-    links = 'ln -s /dev/stdout out; mkfifo "$BOX/pipe"; ln -s "$BOX/pipe" pipe'
+    links = "ln -s /dev/stdout out; mkfifo fifo; ln -s fifo pipe"
     result = world.task(f"seq 9 > new.bin; {links}", env={"DEPLOY_TOKEN": "made-up-Zq81xw7Lm"}, timeout=20)
-    assert world.files(result["branch"])["out"] == "/dev/stdout"
+    assert world.files(result["branch"])["pipe"] == "fifo"
 
 
 def test_geminis_settings_are_not_written_through_a_link(world, hub):

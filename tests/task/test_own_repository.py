@@ -82,7 +82,7 @@ def test_stash_and_pop_with_only_new_files_does_not_take_the_users_stash(world):
 
 def test_an_exclude_and_a_hook_of_one_task_do_not_reach_the_next(world):
     plant = "echo hello.txt >> .git/info/exclude; echo 'exit 1' > .git/hooks/pre-push; chmod +x .git/hooks/pre-push"
-    world.task(f"{plant}; echo a > a.txt", code=1)
+    world.task(f"{plant}; echo a > a.txt")
     assert "hello.txt" in world.files(world.task(EDIT)["branch"])
 
 

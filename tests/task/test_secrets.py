@@ -55,7 +55,7 @@ def test_no_child_gets_the_hub_key(world, hub):
     hub.wait_state(hub.add("Greet", f"{EDIT}\nSH {line}", testCommand=line, context={"setupCommand": line}), "review")
     world.task(f"{line}; touch a", env={"ALIAS": hub.key})
     seen = (world.box / "seen").read_text()
-    assert seen.count("CORTEX_TASK_ID=") == 6
+    assert seen.count("CORTEX_TASK_ID=") == 7
     assert hub.key not in seen
 
 

@@ -160,3 +160,22 @@ def test_a_record_fills_in_what_is_missing_and_writes_again_what_it_does_not_kno
 def test_which_branch_a_task_goes_on_from(refs, push, chosen):
     task = cw.Task("task_123456789", "K", "Title", "b", "main")
     assert cw._choose_branch(task, {f"refs/{name}": commit for name, commit in refs.items()}, push) == chosen
+
+
+class Files(cw.CommitFiles):
+    def __init__(self, texts):
+        self.texts = self.objects = {"tests/test_a.py": "", **texts}
+
+
+@pytest.mark.parametrize(
+    ("texts", "packages"),
+    [
+        ({"pyproject.toml": "[project]\n[dependency-groups]\ndev = []\ntests = []\n"}, "-e . --group tests"),
+        ({"pyproject.toml": "[project]\noptional-dependencies.tests = []\n"}, '-e ".[tests]"'),
+        ({"setup.py": "", "setup.cfg": "[options.extras_require]\ndev =\n  a\n"}, '-e ".[dev]"'),
+        ({"requirements.txt": "", "requirements-dev.txt": ""}, "-r requirements.txt -r requirements-dev.txt"),
+        ({}, "--quiet"),
+    ],
+)
+def test_what_a_guessed_python_setup_installs(texts, packages):
+    assert cw.guess_setups(Files(texts), has_test_command=False)[0].command.endswith(f" {packages} pytest")
