@@ -15618,9 +15618,9 @@ def cmd_service(args: Args) -> int:
 
 
 # ==== cw install and uninstall ====
-# uses: Processes; Installing programs; Remote addresses; MCP entries; The Node worker; Slot; Leaving; Terminal;
-#       This program; Declaring commands; Shared flags; Removing an agent; Replacing this file; cw stop and restart;
-#       Rehearsal; cw check
+# uses: Processes; Installing programs; Remote addresses; Package caches; MCP entries; All engines; The Node worker;
+#       Slot; Leaving; Terminal; This program; Declaring commands; Shared flags; Removing an agent;
+#       Replacing this file; cw stop and restart; Rehearsal; cw check
 
 LAUNCHER_MARK = "written by cw install"
 PATH_MARK = "added by cw install"
@@ -15696,6 +15696,10 @@ def _remove_install(receipt: Receipt) -> None:
         ours += home.glob(pattern)
     for path in ours:
         remove_tree(path)
+    for place in (*package_caches(), *(path for engine in ENGINES.values() for path in engine.own_files())):
+        remove_if_empty(
+            *(path for path in (place, *place.parents) if Path.home() in path.parents)
+        )  # made for the sandbox
     remove_if_empty(home / "__pycache__", home, check_stamps().parent, *map(Path, receipt.made or ()))
 
 

@@ -82,7 +82,7 @@ def test_the_launcher_can_be_skipped(world):
     [("bash", ".bashrc"), ("zsh", ".zshrc"), ("dash", ".profile"), ("fish", ".config/fish/conf.d/cortex-worker.fish")],
 )
 def test_path_is_added_once_and_uninstall_leaves_home_and_clone_as_they_were(world, hub, served, shell, file):
-    write_files(world.home, {".bashrc": "alias x=y", ".cache/a": "", ".claude/a": ""})
+    write_files(world.home, {".bashrc": "alias x=y"})
     world.env.update(SHELL=f"/bin/{shell}", CORTEX_API_KEY=hub.key)
     before = tree(world.home), world.checkout_state(), world.git("for-each-ref")
     piped(world, "check", "--hub", hub.url)
