@@ -8916,7 +8916,7 @@ class SetupAhead:
             return
         if not self.tree.is_scrubbed:
             self.tree.scrub()
-        elif self.tip:
+        elif self.tree.record.commit:
             self.tree.sweep_idle()
 
     def claim(self, task: Task, commits: Sequence[str], cancel: Cancel) -> None:

@@ -97,3 +97,14 @@ def test_a_file_dropped_into_the_idle_worktree_stays_out(world, hub, agent):
     until((world.agent_dir() / "wt/.a/index").exists)
     write_files(world.agent_dir() / "wt" / "a", {".DS_Store": "x"})
     assert ".DS_Store" not in world.files(hub.wait_state(hub.add("Greet", EDIT), "review").branch)
+
+
+def test_a_file_dropped_in_between_two_tasks_stays_out_though_the_base_was_not_fetched_yet(world, hub):
+    stall = 'rm "$BOX/stall" 2>/dev/null && touch "$BOX/stalled" && sleep 60; git-upload-pack'
+    world.git("config", "remote.origin.uploadpack", stall)
+    world.fake_claude()
+    world.start(hub)
+    hub.wait_state(hub.add("First", f'{EDIT}; touch "$BOX/stall"'), "review")
+    until((world.box / "stalled").exists)
+    write_files(world.agent_dir() / "wt" / "a", {".DS_Store": "x"})
+    assert ".DS_Store" not in world.files(hub.wait_state(hub.add("Greet", EDIT), "review").branch)
