@@ -196,7 +196,7 @@ def test_an_engine_that_lingers_after_its_result_has_succeeded(world):
 def test_codex_retrying_for_ever_counts_as_passing_trouble(world):
     world.tune(BUSY_WAITS_S=[])
     retry = emit(type="error", message="Reconnecting... waiting for network").removeprefix("SH ")
-    world.script("codex", f"while :; do {retry}; sleep 0.01; done")
+    world.script("codex", f'case "$*" in *--json*) while :; do {retry}; sleep 0.01; done;; esac')
     assert world.cw("run", "Greet", "--json", code=1).json["status"] == "handoff"
 
 

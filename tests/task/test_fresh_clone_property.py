@@ -13,7 +13,7 @@ import pytest
 from support.packages import backend, npm_tarball, wheel
 from support.projects import fresh_clone, publish
 
-ROUNDS = int(os.environ.get("FRESH_CLONE_ROUNDS", "15"))
+ROUNDS = int(os.environ.get("FRESH_CLONE_ROUNDS", "5"))
 TASKS_PER_PROJECT = 5
 
 

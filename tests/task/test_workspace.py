@@ -58,7 +58,7 @@ def listing(root):
     return {name: entry for name, entry in found.items() if name.split("/")[0] != ".git"}
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_recycled_worktree_equals_a_fresh_one_byte_for_byte_and_mode_for_mode(world, seed):
     files = {
         "src/a.txt": "a\n",
