@@ -8834,6 +8834,7 @@ class SetupAhead:
         self.thread: threading.Thread | None = None
         self.tip = ""  # where the idle worktree is
         self.in_setup = False
+        self.has_made_way = False  # the worktree was cleared for the arriving task while that fetched
         self.fatal_tip = tree.record.installing  # we were killed during its setup, and might be again
 
     @property
@@ -8912,8 +8913,11 @@ class SetupAhead:
     def make_way(self) -> None:
         """For a task that has arrived: get on with what it needs in any case, while it fetches."""
         self.tree.look_at_clone()
-        if self.is_running:
-            return
+        self.has_made_way = not self.is_running
+        if self.has_made_way:
+            self._clear()
+
+    def _clear(self) -> None:
         if not self.tree.is_scrubbed:
             self.tree.scrub()
         elif self.tree.record.commit:
@@ -8930,6 +8934,8 @@ class SetupAhead:
                         self.thread.join()
         finally:
             self.give_up()
+        if not self.has_made_way:
+            self._clear()
 
     def _differences(self, installed: str, commit: str, commits: Sequence[str]) -> list[str]:
         """Of a commit that is yet to be merged with others, only its own changes will show in the end."""
